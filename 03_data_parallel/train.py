@@ -19,7 +19,8 @@ def main() -> None:
     workload = common.load_workload(cfg, world)
     device = world.device
 
-    torch.backends.cudnn.benchmark = True  # time each convolution's kernels once, keep the fastest
+    # Each thread times cuDNN's kernels for itself, and DataParallel starts new ones on every call.
+    torch.backends.cudnn.benchmark = len(world.devices) == 1
     torch.set_float32_matmul_precision("high" if world.gpu else "highest")  # TF32 tensor cores
 
     model = workload.build()
