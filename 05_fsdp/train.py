@@ -26,18 +26,19 @@ def main() -> None:
     workload = common.load_workload(cfg, world)
     device = world.device
 
-    # Every rank runs this whole script. Here they meet, and wait until all have come.
-    backend = "cpu:gloo,cuda:nccl" if world.gpu else "gloo"
-    dist.init_process_group(backend, timeout=world.timeout, device_id=world.gpu)
-
-    # A grid of ranks: each row shares one copy of the model, and the rows work as in DDP.
-    shards = cfg.shard_size or world.size
+    shards = cfg.shard_size or world.size  # the ranks that share one copy of the model
     if world.size % shards:
         raise common.BadInput(f"--shard-size {shards} must divide the {world.size} rank(s)")
-    grid = (world.size // shards, shards)
-    mesh = init_device_mesh(device.type, grid, mesh_dim_names=("replicate", "shard"))
+
+    # Every rank runs this whole script. Here they meet, and wait until all have come.
+    backend = "cpu:gloo,cuda:nccl" if world.gpu else "gloo"
     if shards == world.size:
-        mesh = mesh["shard"]
+        dist.init_process_group(backend, timeout=world.timeout, device_id=world.gpu)
+        mesh = init_device_mesh(device.type, (world.size,))
+    else:  # a grid of ranks: each row holds one copy, and the rows work as in DDP
+        dist.init_process_group(backend, timeout=world.timeout)  # no device_id, for torch 2.8
+        grid = (world.size // shards, shards)
+        mesh = init_device_mesh(device.type, grid, mesh_dim_names=("replicate", "shard"))
 
     torch.backends.cudnn.benchmark = True  # time each convolution's kernels once, keep the fastest
     torch.set_float32_matmul_precision("high" if world.gpu else "highest")  # TF32 tensor cores

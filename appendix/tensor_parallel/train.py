@@ -58,7 +58,7 @@ def main() -> None:
 
     # Every rank runs this whole script. Here they meet, and wait until all have come.
     backend = "cpu:gloo,cuda:nccl" if world.gpu else "gloo"
-    dist.init_process_group(backend, timeout=world.timeout, device_id=world.gpu)
+    dist.init_process_group(backend, timeout=world.timeout)  # no device_id, for torch 2.8
 
     # Neighbours, which share a node, split the products. FSDP shards across the teams.
     grid = init_device_mesh(device.type, (teams.size, parts), mesh_dim_names=("shard", "tensor"))
