@@ -47,8 +47,10 @@ class TrainingState:
         for name, weight in self.weights.items():
             for key, value in self.optimizer.state.get(weight, {}).items():
                 tensors[f"optimizer.{name}.{key}"] = value
+        # To copy ahead, the writer would take hold of GPU 0, even under --device cpu.
+        writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
         try:
-            dcp.save(tensors, checkpoint_id=folder, process_group=self.team.group)
+            dcp.save(tensors, storage_writer=writer, process_group=self.team.group)
         except dcp.CheckpointException as error:
             rank, (cause, _) = next(iter(error.failures.items()))
             raise OSError(f"rank {rank} could not write: {cause}") from None

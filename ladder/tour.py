@@ -47,7 +47,8 @@ class Pass:
     def launch(self, chapter: str, ranks: int | None, flags: list[object]) -> Path:
         sys.stderr.write(f"{self.folder.name}: {chapter}\n")  # in one piece, among threads
         log = self.folder / f"{chapter}.log"
-        env = book.first_gpus(self.ranks)  # DataParallel takes every GPU that it sees
+        # DataParallel takes every GPU that it sees.
+        env = book.first_gpus(self.ranks if self.device == "cuda" else 0)
         if not book.run_logged(
             book.command(book.ROOT / chapter / "train.py", ranks, flags), log, env
         ):
