@@ -80,7 +80,8 @@ class Run:
         elif before:
             say(f"The earlier run in {self._folder.path} left no checkpoint: starting at step 0")
         self._book.open(self._identity)
-        self._watchdog = Watchdog(self._team, self._cfg.timeout, self._book.record_failure)
+        timeouts = self._cfg.timeout, self._workload.world.timeout
+        self._watchdog = Watchdog(self._team, *timeouts, self._book.record_failure)
         return self
 
     def _resume(self, path: Path, saved: dict[str, Any]) -> None:

@@ -14,6 +14,8 @@ from common.runtime.errors import BadInput
 from common.runtime.launcher import Launch, cores_per_rank, find_launch, meeting_point
 from common.settings import Settings
 
+GRACE_SECONDS = 30  # NCCL's timeout aborts without naming anyone, so the watchdog must come first
+
 
 @dataclass(frozen=True)
 class World:
@@ -80,8 +82,8 @@ def find_world(cfg: Settings, *, distributed: bool = False, all_gpus: bool = Fal
         f"{launch.size} rank(s) from {launch.launcher} on {name}, {cores} core(s) each, "
         f"{cfg.precision}, torch {torch.__version__}"
     )
-    # NCCL's own timeout aborts without naming anyone, so the watchdog must come first.
-    return World(launch.rank, launch.size, devices, cores, timedelta(seconds=cfg.timeout + 30))
+    timeout = timedelta(seconds=cfg.timeout + GRACE_SECONDS)
+    return World(launch.rank, launch.size, devices, cores, timeout)
 
 
 def gpu_index(launch: Launch, visible: int) -> int:

@@ -220,13 +220,28 @@ def test_a_frozen_rank_is_named(tmp_path):
     assert job.codes[0] == 1 and f"rank 1 on {os.uname().nodename} gave no sign" in job.output
 
 
+SLOW_EXPORT = """
+import time, common, common.world
+common.world.GRACE_SECONDS = 2
+def export(workload, *rest, export=common.Workload.export):
+    time.sleep(7 * (not workload.world.rank))  # rank 1 waits in the first gather
+    export(workload, *rest)
+common.Workload.export = export
+"""
+
+
 def test_a_slow_export_does_not_trip_the_timeout(tmp_path):
-    slow = "import time, common\n"
-    slow += "common.Workload.export = lambda w, *_: time.sleep(6 * (not w.world.rank))"
-    assert (
-        train(4, tmp_path, *EXACT_LINE, "--timeout", 3, ranks=2, before=slow).summary["status"]
-        == "finished"
-    )
+    run = train(5, tmp_path, *EXACT_LINE, "--timeout", 3, ranks=2, before=SLOW_EXPORT)
+    assert run.summary["status"] == "finished"
+
+
+def test_the_timeout_reaches_a_grids_groups_and_outlasts_a_checkpoint(tmp_path):
+    groups = "next(self._model.parameters()).device_mesh.get_all_groups()"
+    limits = f"[g._get_backend(rest[0].device).options._timeout.seconds for g in {groups}]"
+    show = at_step(1, f"print({limits})", 0) + at_step(3, f"print({limits})", 0)
+    flags = ["--shard-size", 1, "--timeout", 7000, "--checkpoint-every", 2, "--stop-after", 3]
+    output = train(5, tmp_path, *EXACT_LINE, *flags, ranks=2, before=show).output
+    assert output.count("[7030, 7030]") == 2
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from common.runtime.errors import Failure
 
 T = TypeVar("T")
+NO_HURRY = timedelta(days=1)
 
 
 class Team:
@@ -21,7 +22,7 @@ class Team:
         self.group: Any = None
         if dist.is_initialized():
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
-            self.group = dist.new_group(backend="gloo", timeout=timedelta(days=1))
+            self.group = dist.new_group(backend="gloo", timeout=NO_HURRY)
 
     def gather(self, value: T) -> list[T]:
         if self.size == 1:

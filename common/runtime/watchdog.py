@@ -18,19 +18,25 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from common.runtime.team import Team
+from common.runtime.team import NO_HURRY, Team
 
 BEAT_SECONDS = 1.0
 
 
 class Watchdog:
-    def __init__(self, team: Team, timeout: float, on_failure: Callable[[str], None]) -> None:
+    """It acts after `timeout` seconds. The process groups give up later, after `backstop`."""
+
+    def __init__(
+        self, team: Team, timeout: float, backstop: timedelta, on_failure: Callable[[str], None]
+    ) -> None:
         self.team, self.timeout, self.on_failure = team, timeout, on_failure
+        self.backstop = backstop
+        self.watched = list(dist.distributed_c10d._world.pg_map) if team.size > 1 else []
         self.done, self.patient = threading.Event(), False
         self.thread = threading.Thread(target=self._watch, daemon=True)
         if team.size > 1:
             self.hosts = team.gather(socket.gethostname())
-            self.watched = list(dist.distributed_c10d._world.pg_map)
+            self._give_up_after(backstop)  # a mesh's groups do not inherit the timeout
             self.group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout + 3))
             self.thread.start()
 
@@ -38,10 +44,18 @@ class Watchdog:
     def paused(self) -> Iterator[None]:
         """For work that takes as long as the disk takes. A rank that dies is still noticed."""
         self.patient = True
+        self._give_up_after(NO_HURRY)  # others may wait in a gather while rank 0 writes
         try:
             yield
         finally:
+            self._give_up_after(self.backstop)
             self.patient = False
+
+    def _give_up_after(self, limit: timedelta) -> None:
+        set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+        for group in self.watched:
+            if group is not self.team.group:
+                set_timeout(limit, group)
 
     def close(self) -> None:
         self.done.set()
