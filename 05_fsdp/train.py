@@ -94,7 +94,8 @@ def main() -> None:
 
             scaler.unscale_(optimizer)  # first, or we would clip the scaled gradients
             # Each rank has the norm of its own slices. Clip by the norm of the whole.
-            gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
+            # (No list: it would keep these gradients in memory all through the next step.)
+            gradients = (weight.grad for weight in model.parameters() if weight.grad is not None)
             grad_norm = cast(DTensor, torch.nn.utils.get_total_norm(gradients)).full_tensor()
             torch.nn.utils.clip_grads_with_norm_(
                 model.parameters(), workload.max_grad_norm, grad_norm

@@ -72,6 +72,25 @@ def test_collectives_that_overlap_count_once():
     assert communication_seconds(events) == 5e-6
 
 
+WATCH_GRADIENTS = """
+import weakref, common
+from torch.optim.optimizer import register_optimizer_step_post_hook
+gradients = []
+def note(optimizer, *_):
+    gradients[:] = [weakref.ref(weight.grad) for weight in optimizer.param_groups[0]["params"]]
+def log(*words, log=common.Run.log):
+    assert gradients and all(gradient() is None for gradient in gradients)
+    log(*words)
+register_optimizer_step_post_hook(note)
+common.Run.log = log
+"""
+
+
+@pytest.mark.parametrize("chapter", [2, 3, 5])  # DDP's live in its buckets, which it keeps
+def test_a_steps_gradients_are_freed_before_the_next(chapter, tmp_path):
+    assert train(chapter, tmp_path, *LINE, "--steps", 2, before=WATCH_GRADIENTS).values("loss")
+
+
 def test_running_out_of_memory_points_to_the_planner(tmp_path):
     fault = "import common, torch; common.Run.log = lambda *_: torch.empty(2**55)"
     output = train(2, tmp_path, *LINE, before=fault, code=1).output
