@@ -19,7 +19,7 @@ tour:
 	$(RUN) -m ladder tour $(if $(value DATA),--data "$$DATA")
 
 test:
-	$(PYTEST) -n 2 -m "not gpu and not slow and not slurm and not appendix and not pages"
+	$(PYTEST) -n 2 --dist worksteal -m "not gpu and not slow and not slurm and not appendix and not pages"
 
 test-slurm:
 	$(PYTEST) -m slurm

@@ -176,6 +176,7 @@ def test_a_full_disk_gives_a_clear_error_and_spares_earlier_checkpoints(stopped,
 @pytest.mark.parametrize(("precision", "by_step"), [("fp32", 4), ("fp16", 40)])
 def test_divergence_ends_the_run(workload, precision, by_step, jobs, tmp_path):
     flags = ["--lr", 1e30, "--precision", precision, "--steps", 100, "--eval-every", 100]
+    flags += ["--batch-size", 4, "--micro-batch-size", 2]
     run = train(4, tmp_path, *jobs[workload], *flags, ranks=2, code=1)
     assert "diverged" in run.output and run.summary["status"] == "failed"
     assert run.summary["step"] < by_step and not (tmp_path / "model").exists()

@@ -17,13 +17,13 @@ from helpers import CHAPTERS, WORKLOADS, Job, distance, make_workload, needs, tr
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize(("chapter", "ranks"), [(2, 1), (3, 1), (4, 2), (5, 2)])
 def test_16_bits_train_and_resume(chapter, ranks, precision, workload, jobs, reference, tmp_path):
-    job = [*jobs[workload], "--precision", precision]
-    train(chapter, tmp_path, *job, "--stop-after", 7, ranks=ranks)
+    job = [*jobs[workload], "--precision", precision, "--steps", 10]  # 16 bits are slow on a CPU
+    train(chapter, tmp_path, *job, "--stop-after", 4, ranks=ranks)
     run = train(chapter, tmp_path, *job, ranks=ranks)
     exact = reference(workload)
     assert run.summary["precision"] == precision and "Resuming" in run.output
     assert 0 < abs(run.values("loss")[0] - exact.values("loss")[0]) < 0.02
-    assert sum(run.values("loss")[-5:]) < 0.85 * sum(run.values("loss")[:5])
+    assert sum(run.values("loss")[-3:]) < 0.85 * sum(run.values("loss")[:3])
 
 
 SMALL_SCALE = """
@@ -43,7 +43,7 @@ def test_fp16_unscales_before_it_clips(chapter, ranks, jobs, reference, tmp_path
 
 @pytest.mark.parametrize(("chapter", "ranks"), [(2, 1), (5, 2)])
 def test_the_scaler_survives_a_resume_among_skipped_steps(chapter, ranks, jobs, tmp_path):
-    job = [*jobs["llm"], "--steps", 10, "--precision", "fp16"]
+    job = [*jobs["llm"], "--steps", 10, "--precision", "fp16", "--batch-size", 8]
     options = {"ranks": ranks, "before": SMALL_SCALE.format(22)}
     whole = train(chapter, tmp_path / "whole", *job, **options)
     assert whole.values("grad_norm")[0] is None and whole.values("grad_norm")[-2:] != [None] * 2

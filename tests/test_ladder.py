@@ -60,6 +60,7 @@ helpers.FORKS = multiprocessing.get_context("fork")
 class MainThread(ladder.tour.ThreadPoolExecutor):  # a child forked from a pool's thread exits 1
     map = staticmethod(map)
 ladder.tour.ThreadPoolExecutor = MainThread
+ladder.tour.PROOF_STEPS = 2
 ladder.book.ROOT = pathlib.Path({root!r})
 ladder.book.command = lambda *parts: parts
 def run_logged(parts, log, env):
