@@ -231,6 +231,9 @@ common.Workload.export = export
 """
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.distributed, "set_timeout"), reason="an older gloo keeps its first timeout"
+)
 def test_a_slow_export_does_not_trip_the_timeout(tmp_path):
     run = train(5, tmp_path, *EXACT_LINE, "--timeout", 3, ranks=2, before=SLOW_EXPORT)
     assert run.summary["status"] == "finished"
