@@ -33,6 +33,7 @@ USER = "--map-current-user" if os.getuid() else "--map-user=1000 --map-group=100
 # As process 1 of its own namespace, the boot script takes every process with it when it ends.
 UNSHARE = f"unshare --user {USER} --keep-caps --net --mount --uts --pid --fork --mount-proc"
 NSENTER = "nsenter --user --preserve-credentials --net --mount --uts --pid"
+LONGEST_HOME = 107 - len("/spool/node16/node16_99999.4294967291")  # a job's socket must fit in 107
 AWAIT_JOBS = """
 busy() { [[ -n $(squeue --noheader) ]]; }
 busy && echo "Waiting for the jobs to end, before the cluster goes down. Ctrl-C ends them." >&2
@@ -76,8 +77,13 @@ def check_machine() -> None:
 
 
 def up(nodes: int) -> None:
-    check_machine()
     folder = home()
+    if len(os.fsencode(folder)) > LONGEST_HOME:
+        raise Refusal(
+            f"{folder} is too long a path for Slurm's sockets, so no job would start. "
+            f"Set LADDER_CLUSTER_DIR to one of at most {LONGEST_HOME} bytes."
+        )
+    check_machine()
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(mode=0o700, parents=True)
     with (folder / "boot.log").open("w") as log:

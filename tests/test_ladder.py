@@ -53,6 +53,12 @@ def test_what_is_no_run_is_refused(tmp_path):
     assert "no metrics.jsonl" in ladder("report", tmp_path, code=2)
 
 
+def test_a_cluster_folder_too_long_for_a_socket_is_refused(tmp_path):
+    folder = tmp_path / ("x" * 70)
+    assert "too long" in ladder("cluster", "up", code=2, env={"LADDER_CLUSTER_DIR": folder})
+    assert not folder.exists()
+
+
 # The tour starts nine processes. To keep this test short, they are forked like every other test's.
 FORKED = """
 import multiprocessing, pathlib, ladder.book, ladder.tour, helpers

@@ -74,7 +74,7 @@ def shortened(commands, small_model):
 
 @pytest.mark.pages
 @every([page for page in pages() if blocks(page, "bash")])
-def test_the_laptop_commands_work(page, pretrained, tmp_path):
+def test_the_laptop_commands_work(page, pretrained, tmp_path, tmp_path_factory):
     """In a folder of their own, with the chapters beside them and a small `stdlib`."""
     commands = shortened(blocks(page, "bash"), pretrained)
     if "ladder cluster" in commands and not shutil.which("sbatch"):
@@ -89,7 +89,7 @@ def test_the_laptop_commands_work(page, pretrained, tmp_path):
     env = {
         "LADDER_DATA": here / "data",
         "LADDER_RUNS": "",
-        "LADDER_CLUSTER_DIR": tmp_path / "slurm",
+        "LADDER_CLUSTER_DIR": tmp_path_factory.mktemp("slurm"),
     }
     start = f"PATH={Path(sys.executable).parent}:$PATH; trap 'ladder cluster down' EXIT; set -ex\n"
     output = shell("bash", "-c", start + commands, cwd=here, env=env)

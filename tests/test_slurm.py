@@ -254,7 +254,9 @@ def test_the_doctor_finds_unshared_output_idle_gpus_and_absent_data(cluster, tmp
         assert fix in output
 
 
-def test_a_cluster_opens_no_port_and_leaves_no_process(cluster, tmp_path):
+def test_a_cluster_opens_no_port_and_leaves_no_process(cluster, tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("own")  # short enough for a socket
+
     def processes():
         mark = os.fsencode(f"SLURM_CONF={tmp_path}")
         found = subprocess.run(
