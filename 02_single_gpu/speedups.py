@@ -24,10 +24,10 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 import common
-from common.data.image_loaders import choose_loader
 from common.images import Images
 from common.performance.stopwatch import peak_memory_mb
 from common.runtime.folder import runs_root
+from common.workloads.images.loaders import choose_loader
 
 CHANGES = ["naive", "workers", "pinned copies", "cuDNN benchmark", "AMP", "channels-last"]
 CHANGES += ["batch x 4", "DALI", "data on the device", "compile"]

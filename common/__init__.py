@@ -6,7 +6,6 @@ The names below are the public interface; everything else may move.
 from common.runtime import oldest_torch as _  # noqa: F401 (first: the rest needs a recent torch)
 
 # isort: split
-from common.images import image_datasets
 from common.models.layers import has_batchnorm, recompute_activations
 from common.run import Run
 from common.runtime.container import check_container
@@ -15,6 +14,7 @@ from common.runtime.program import program
 from common.sampling import Pick
 from common.settings import Settings, read_settings
 from common.workload import Batch, Workload, load_workload
+from common.workloads.images.workload import image_datasets
 from common.world import World, find_world
 
 __all__ = [

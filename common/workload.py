@@ -131,9 +131,11 @@ def load_workload(cfg: Settings, world: World) -> Workload:
 
 
 def workload_class(name: str) -> type[Workload]:
-    if name in ("images", "llm"):
-        names = vars(importlib.import_module(f"common.{name}"))
-    elif name.endswith(".py") and Path(name).is_file():
+    if name == "images":
+        return importlib.import_module("common.images").Images
+    if name == "llm":
+        return importlib.import_module("common.llm").LLM
+    if name.endswith(".py") and Path(name).is_file():
         names = runpy.run_path(name, run_name="workload")
     else:
         raise BadInput(f"--workload must be images, llm or a .py file that exists, not {name!r}")

@@ -14,11 +14,11 @@ from itertools import islice
 from pathlib import Path
 
 import common
-from common.data import pictures
 from common.data.listing import visible_files
 from common.data.splitting import VAL_NAMES
 from common.models.language import TOY_LLAMA
 from common.workload import workload_class
+from common.workloads.images import pictures
 from ladder import pseudo
 
 

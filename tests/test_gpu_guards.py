@@ -123,7 +123,7 @@ def test_dalis_gpu_graph_can_be_defined(encoded):
     needs("nvidia.dali")
     from nvidia.dali import Pipeline
 
-    from common.data.dali import define_graph
+    from common.workloads.images.dali import define_graph
 
     with Pipeline(batch_size=2, num_threads=1, device_id=0):
         assert define_graph(iter([]), 32, encoded=encoded, on_gpu=True).device == "gpu"

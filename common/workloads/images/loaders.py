@@ -6,12 +6,12 @@ from itertools import tee
 import numpy as np
 import torch
 
-from common.data.augment import moves, shift
-from common.data.image_sources import ImageSource
 from common.data.workers import in_workers
 from common.runtime.errors import require
 from common.sampling import Pick
 from common.settings import Settings
+from common.workloads.images.augment import moves, shift
+from common.workloads.images.sources import ImageSource
 from common.world import World
 
 Batches = Iterator[tuple[torch.Tensor, torch.Tensor]]
@@ -30,7 +30,7 @@ def choose_loader(cfg: Settings, images: int) -> str:
 def make_loader(source: ImageSource, cfg: Settings, world: World) -> Loader:
     if cfg.loader == "dali":
         require("nvidia.dali", "--loader dali", "nvidia-dali-cuda120")
-        from common.data.dali import dali_loader
+        from common.workloads.images.dali import dali_loader
 
         return dali_loader(source, cfg, world)
     return (memory_loader if cfg.loader == "memory" else torch_loader)(source, cfg, world)

@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from common.data import cache, pictures, shapes
-from common.data.image_folder import in_threads, index_folder
+from common.data import cache
 from common.data.splitting import SPLITS
 from common.runtime.console import say
 from common.runtime.errors import BadInput
+from common.workloads.images import pictures, shapes
+from common.workloads.images.folder import in_threads, index_folder
 
 
 class ImageSource:

@@ -1,0 +1,1 @@
+"""What is trained: the two built-in workloads, and what they share."""

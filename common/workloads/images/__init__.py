@@ -1,0 +1,1 @@
+"""All that only images need: sources, loaders, augmentation and models."""
