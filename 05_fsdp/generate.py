@@ -11,7 +11,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import common
-from common.models.language import LanguageModel
+from common.workloads.llm.model import LanguageModel
 
 
 @common.program

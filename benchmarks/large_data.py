@@ -8,7 +8,7 @@ from itertools import cycle
 from pathlib import Path
 
 from benchmarks.harness import run, train
-from common.data.text_sources import TextSource
+from common.workloads.llm.sources import TextSource
 
 LADDER = [sys.executable, "-m", "ladder"]
 # Runs a command, and prints the peak memory of that alone.

@@ -10,9 +10,9 @@ import numpy as np
 
 import common
 from benchmarks.harness import race, run, train
-from common.data.text_sources import TextSource
 from common.llm import LLM
-from common.models.language import LanguageModel
+from common.workloads.llm.model import LanguageModel
+from common.workloads.llm.sources import TextSource
 
 MODEL, LENGTH, THREADS = "HuggingFaceTB/SmolLM2-135M", 512, 2
 

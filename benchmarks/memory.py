@@ -9,7 +9,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.harness import run
 from common import Settings
-from common.models import toy_llama
+from common.workloads.llm import toy_llama
 from ladder import book
 from ladder.memory_model import Estimate
 

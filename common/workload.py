@@ -13,11 +13,11 @@ import torch
 from torch import nn
 
 from common.models.layers import repeated_blocks
-from common.models.weights import save_state_dict
 from common.runtime import signals
 from common.runtime.errors import BadInput
 from common.sampling import Pick, Sampler
 from common.settings import Settings
+from common.workloads.llm.weights import save_state_dict
 from common.world import World
 
 Batch = dict[str, torch.Tensor]  # on the device, with a row for each sample

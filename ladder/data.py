@@ -16,9 +16,9 @@ from pathlib import Path
 import common
 from common.data.listing import visible_files
 from common.data.splitting import VAL_NAMES
-from common.models.language import TOY_LLAMA
 from common.workload import workload_class
 from common.workloads.images import pictures
+from common.workloads.llm.model import TOY_LLAMA
 from ladder import pseudo
 
 

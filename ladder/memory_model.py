@@ -15,10 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from common import Settings, recompute_activations
-from common.llm import next_token_loss
-from common.models.language import build_model
 from common.models.layers import repeated_blocks
-from common.models.weights import weights_on_meta
+from common.workloads.llm.model import build_model
+from common.workloads.llm.weights import weights_on_meta
+from common.workloads.llm.workload import next_token_loss
 
 
 @dataclass(frozen=True)

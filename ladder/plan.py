@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from common import Settings
-from common.models import hub
-from common.models.language import TOY_LLAMA
 from common.runtime.errors import Failure, require
 from common.settings import DTYPES
+from common.workloads.llm import hub
+from common.workloads.llm.model import TOY_LLAMA
 from ladder.errors import Refusal
 from ladder.memory_model import Estimate
 from ladder.table import as_text
@@ -33,7 +33,7 @@ def read_architecture(name: str) -> Any:
     require("transformers", "ladder plan")
     from transformers import AutoConfig, LlamaConfig
 
-    from common.models import toy_llama
+    from common.workloads.llm import toy_llama
 
     if name == TOY_LLAMA:
         return toy_llama.config()

@@ -73,7 +73,7 @@ def pretrained(tmp_path_factory):
     import torch
     from transformers import LlamaForCausalLM
 
-    from common.models import toy_llama
+    from common.workloads.llm import toy_llama
 
     folder, config = tmp_path_factory.mktemp("pretrained"), toy_llama.config()
     config.tie_word_embeddings = True

@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common import BadInput, Pick
-from common.data.packing import IGNORED, Rows, RowWriter
-from common.data.records import read_records
-from common.data.text_sources import TextSource
 from common.runtime.errors import Problems
+from common.workloads.llm.packing import IGNORED, Rows, RowWriter
+from common.workloads.llm.records import read_records
+from common.workloads.llm.sources import TextSource
 
 from helpers import ladder, make_workload, needs, write_records
 

@@ -17,8 +17,8 @@ from cleaning import worth_keeping
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 import common
-from common.data.text_sources import TextSource
 from common.runtime.errors import Problems
+from common.workloads.llm.sources import TextSource
 
 END = "<|endoftext|>"
 # Where tokens may never join. GPT-2's rule cuts a word at every mark (\p{M}); this one does not.

@@ -8,12 +8,12 @@ from typing import Any
 
 from common.data import cache
 from common.data.listing import visible_files
-from common.data.packing import Rows, RowWriter
-from common.data.records import Record
 from common.data.splitting import SPLITS
-from common.data.text_sources import TextSource
 from common.runtime.errors import BadInput, Problems
 from common.runtime.files import digest, sha256
+from common.workloads.llm.packing import Rows, RowWriter
+from common.workloads.llm.records import Record
+from common.workloads.llm.sources import TextSource
 
 NOTES = {
     "empty": "skipped {} empty record(s)",

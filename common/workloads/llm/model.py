@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from common.models import hub, weights
 from common.runtime.errors import BadInput, require
 from common.runtime.files import digest, sampled_sha256
 from common.settings import Settings
+from common.workloads.llm import hub, weights
 
 TOY_LLAMA = "toy-llama"
 
@@ -23,7 +23,7 @@ class LanguageModel:
         require("transformers", "--workload llm")
         from transformers import AutoConfig, AutoTokenizer
 
-        from common.models import toy_llama
+        from common.workloads.llm import toy_llama
 
         self.folder = None if name == TOY_LLAMA else hub.find_model(name)
         self.name = str(self.folder) if self.folder and Path(name).is_dir() else name

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from common.models.hub import weight_files
 from common.runtime.errors import BadInput
+from common.workloads.llm.hub import weight_files
 
 FILE_BYTES = 2 << 30
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from common.data import cache
 from common.data.listing import visible_files
-from common.data.records import READERS, Record, read_records
 from common.data.splitting import VAL_NAMES, hold_out
-from common.data.stdlib import write_stdlib
 from common.data.text_file import encoding_of, read_text
-from common.models.hub import HUB_ID
 from common.runtime.errors import BadInput, Problems, require
+from common.workloads.llm.hub import HUB_ID
+from common.workloads.llm.records import READERS, Record, read_records
+from common.workloads.llm.stdlib import write_stdlib
 
 
 class TextSource:

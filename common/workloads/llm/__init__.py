@@ -1,0 +1,1 @@
+"""All that only language models need: records, tokens, packing, the model and its loss."""
