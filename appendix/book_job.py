@@ -7,9 +7,9 @@ from typing import Any
 
 import common
 from appendix.record import Record, default_folder
+from common.resume import identity
 from common.run import BY_RANK
 from common.runtime import signals
-from common.runtime.resume import identity
 from common.runtime.team import Team
 
 

@@ -3,13 +3,13 @@
 The names below are the public interface; everything else may move.
 """
 
-from common.runtime import oldest_torch as _  # noqa: F401 (first: the rest needs a recent torch)
+from common import torch_compat as _  # noqa: F401 (first: the rest needs a recent torch)
 
 # isort: split
-from common.models.layers import has_batchnorm, recompute_activations
+from common.errors import BadInput
+from common.layers import has_batchnorm, recompute_activations
 from common.run import Run
 from common.runtime.container import check_container
-from common.runtime.errors import BadInput
 from common.runtime.program import program
 from common.sampling import Pick
 from common.settings import Settings, read_settings

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from common import resume
 from common.checkpoint import TrainingState
-from common.logbook import Logbook, diverged
-from common.models.layers import average_by_summing, has_batchnorm
-from common.runtime import files, resume, signals
+from common.errors import BadInput
+from common.layers import average_by_summing, has_batchnorm
+from common.metrics import Logbook, diverged
+from common.runtime import files, signals
 from common.runtime.checkpoint_store import CheckpointStore
 from common.runtime.console import say
-from common.runtime.errors import BadInput
 from common.runtime.folder import RunFolder, default_path
 from common.runtime.team import Team
 from common.runtime.watchdog import Watchdog

@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from common.data.config_file import read_config, suggest
+from common.errors import BadInput
+from common.runtime.config_file import read_config, suggest
 from common.runtime.console import say
-from common.runtime.errors import BadInput
 
 DTYPES = dict(fp64=torch.float64, fp32=torch.float32, bf16=torch.bfloat16, fp16=torch.float16)  # noqa: C408
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from common.models.layers import running_statistics, unchanged
+from common.layers import running_statistics, unchanged
 from common.performance.stopwatch import Stopwatch
 from common.workload import Batch, Workload
 

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from common.models.layers import repeated_blocks
+from common.errors import BadInput
+from common.layers import repeated_blocks
 from common.runtime import signals
-from common.runtime.errors import BadInput
 from common.sampling import Pick, Sampler
 from common.settings import Settings
 from common.workloads.llm.weights import save_state_dict

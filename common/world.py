@@ -9,8 +9,8 @@ from datetime import timedelta
 
 import torch
 
+from common.errors import BadInput
 from common.runtime.console import say
-from common.runtime.errors import BadInput
 from common.runtime.launcher import Launch, cores_per_rank, find_launch, meeting_point
 from common.settings import Settings
 

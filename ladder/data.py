@@ -14,11 +14,11 @@ from itertools import islice
 from pathlib import Path
 
 import common
-from common.data.listing import visible_files
-from common.data.splitting import VAL_NAMES
+from common.runtime.listing import visible_files
 from common.workload import workload_class
 from common.workloads.images import pictures
 from common.workloads.llm.model import TOY_LLAMA
+from common.workloads.splitting import VAL_NAMES
 from ladder import pseudo
 
 

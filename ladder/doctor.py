@@ -19,8 +19,8 @@ import torch
 import torch.distributed as dist
 
 import common
+from common.errors import Failure
 from common.runtime.console import say
-from common.runtime.errors import Failure
 from common.runtime.folder import runs_root
 from common.runtime.team import Team
 from common.workload import workload_class

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from common import Settings, recompute_activations
-from common.models.layers import repeated_blocks
+from common.layers import repeated_blocks
 from common.workloads.llm.model import build_model
 from common.workloads.llm.weights import weights_on_meta
 from common.workloads.llm.workload import next_token_loss

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from common import Settings
-from common.runtime.errors import Failure, require
+from common.errors import Failure, require
 from common.settings import DTYPES
 from common.workloads.llm import hub
 from common.workloads.llm.model import TOY_LLAMA

@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from common.data import cache
+from common.runtime import cache
 from common.runtime.launcher import Launch, cores_per_rank
 from common.workloads.images import shapes
 from ladder.errors import Refusal

@@ -5,13 +5,13 @@ import shutil
 
 import pytest
 
-from common.data.listing import visible_files
+from common.runtime.listing import visible_files
 
 from helpers import Job, ladder, make_workload, train, wait_until, write_images, write_records
 
 BUILD = """
 import sys, time
-from common.data import cache
+from common.runtime import cache
 def make(target):
     (target / "first").touch()
     print("building", flush=True)

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common import BadInput, Pick
-from common.runtime.errors import Problems
+from common.errors import Problems
 from common.workloads.llm.packing import IGNORED, Rows, RowWriter
 from common.workloads.llm.records import read_records
 from common.workloads.llm.sources import TextSource

@@ -17,7 +17,7 @@ from cleaning import worth_keeping
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 import common
-from common.runtime.errors import Problems
+from common.errors import Problems
 from common.workloads.llm.sources import TextSource
 
 END = "<|endoftext|>"

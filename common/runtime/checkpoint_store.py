@@ -7,9 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from common.errors import BadInput
 from common.runtime import files
 from common.runtime.console import say
-from common.runtime.errors import BadInput
 from common.runtime.team import Team
 
 FORMAT_VERSION = 1

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
+from common.errors import BadInput
 from common.runtime.console import say
-from common.runtime.errors import BadInput
 
 
 def _binds() -> list[list[str]]:

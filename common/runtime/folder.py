@@ -15,10 +15,10 @@ from typing import Any
 
 import yaml
 
+from common.errors import BadInput, Failure
 from common.runtime import files
 from common.runtime.console import say
 from common.runtime.container import check_mounted
-from common.runtime.errors import BadInput, Failure
 
 
 def runs_root() -> Path:

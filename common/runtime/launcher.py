@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from common.runtime.errors import BadInput
+from common.errors import BadInput
 
 SPECIAL_STEPS = 0xFFFFFFF0  # Slurm numbers batch scripts and interactive shells from here up
 

@@ -12,8 +12,8 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
+from common.errors import Failure
 from common.runtime import signals
-from common.runtime.errors import Failure
 
 
 def program(main: Callable[[], None]) -> Callable[[], None]:

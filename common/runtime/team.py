@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from common.runtime.errors import Failure
+from common.errors import Failure
 
 T = TypeVar("T")
 NO_HURRY = timedelta(days=1)

@@ -12,13 +12,13 @@ from nvidia.dali import Pipeline, fn, types
 from nvidia.dali.plugin.pytorch import feed_ndarray
 from PIL import Image
 
-from common.data.workers import count_workers
 from common.sampling import Pick
 from common.settings import Settings
 from common.workloads.images import pictures
 from common.workloads.images.augment import moves
 from common.workloads.images.loaders import Batches, Loader
 from common.workloads.images.sources import ImageSource
+from common.workloads.workers import count_workers
 from common.world import World
 
 

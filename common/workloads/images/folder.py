@@ -13,13 +13,13 @@ from typing import TypeVar
 import numpy as np
 from PIL import UnidentifiedImageError
 
-from common.data import cache
-from common.data.listing import is_clutter, visible_files
-from common.data.splitting import VAL_NAMES, hold_out
-from common.runtime.errors import BadInput, Problems
+from common.errors import BadInput, Problems
+from common.runtime import cache
 from common.runtime.files import digest
 from common.runtime.launcher import Launch, cores_per_rank
+from common.runtime.listing import is_clutter, visible_files
 from common.workloads.images import pictures
+from common.workloads.splitting import VAL_NAMES, hold_out
 
 A = TypeVar("A")
 B = TypeVar("B")

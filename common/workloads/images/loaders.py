@@ -6,12 +6,12 @@ from itertools import tee
 import numpy as np
 import torch
 
-from common.data.workers import in_workers
-from common.runtime.errors import require
+from common.errors import require
 from common.sampling import Pick
 from common.settings import Settings
 from common.workloads.images.augment import moves, shift
 from common.workloads.images.sources import ImageSource
+from common.workloads.workers import in_workers
 from common.world import World
 
 Batches = Iterator[tuple[torch.Tensor, torch.Tensor]]

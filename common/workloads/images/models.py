@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from common.data.config_file import suggest
-from common.runtime.errors import BadInput
+from common.errors import BadInput
+from common.runtime.config_file import suggest
 
 SMALL_RESNET = "small-resnet"
 

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from common.data import cache
-from common.data.splitting import SPLITS
+from common.errors import BadInput
+from common.runtime import cache
 from common.runtime.console import say
-from common.runtime.errors import BadInput
 from common.workloads.images import pictures, shapes
 from common.workloads.images.folder import in_threads, index_folder
+from common.workloads.splitting import SPLITS
 
 
 class ImageSource:

@@ -10,8 +10,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.data import TensorDataset
 
+from common.errors import BadInput
 from common.runtime.console import say
-from common.runtime.errors import BadInput
 from common.sampling import Pick
 from common.workload import Batch, Workload
 from common.workloads.images import airbench

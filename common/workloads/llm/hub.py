@@ -5,9 +5,9 @@ import re
 import shlex
 from pathlib import Path
 
-from common.data import cache
+from common.errors import BadInput
+from common.runtime import cache
 from common.runtime.console import say
-from common.runtime.errors import BadInput
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 WANTED = ["*.safetensors", "*.json", "tokenizer*", "merges.txt", "*.jinja"]  # no pickles, no code

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from common.runtime.errors import BadInput, require
+from common.errors import BadInput, require
 from common.runtime.files import digest, sampled_sha256
 from common.settings import Settings
 from common.workloads.llm import hub, weights

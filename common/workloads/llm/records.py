@@ -7,8 +7,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common.data.text_file import MAX_RECORD, NOT_TEXT, read_lines, read_text
-from common.runtime.errors import BadInput, Problems, require
+from common.errors import BadInput, Problems, require
+from common.runtime.text_file import MAX_RECORD, NOT_TEXT, read_lines, read_text
 
 MAX_JSON = 256 << 20  # characters: an array is parsed whole, where the other formats stream
 KEYS = "`text`; `prompt` + `completion`; or `instruction` + `output`, with an optional `input`"

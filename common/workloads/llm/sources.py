@@ -4,14 +4,14 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from common.data import cache
-from common.data.listing import visible_files
-from common.data.splitting import VAL_NAMES, hold_out
-from common.data.text_file import encoding_of, read_text
-from common.runtime.errors import BadInput, Problems, require
+from common.errors import BadInput, Problems, require
+from common.runtime import cache
+from common.runtime.listing import visible_files
+from common.runtime.text_file import encoding_of, read_text
 from common.workloads.llm.hub import HUB_ID
 from common.workloads.llm.records import READERS, Record, read_records
 from common.workloads.llm.stdlib import write_stdlib
+from common.workloads.splitting import VAL_NAMES, hold_out
 
 
 class TextSource:

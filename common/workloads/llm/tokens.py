@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from common.data import cache
-from common.data.listing import visible_files
-from common.data.splitting import SPLITS
-from common.runtime.errors import BadInput, Problems
+from common.errors import BadInput, Problems
+from common.runtime import cache
 from common.runtime.files import digest, sha256
+from common.runtime.listing import visible_files
 from common.workloads.llm.packing import Rows, RowWriter
 from common.workloads.llm.records import Record
 from common.workloads.llm.sources import TextSource
+from common.workloads.splitting import SPLITS
 
 NOTES = {
     "empty": "skipped {} empty record(s)",

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from common.runtime.errors import BadInput
+from common.errors import BadInput
 from common.workloads.llm.hub import weight_files
 
 FILE_BYTES = 2 << 30

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from common.data.workers import in_workers
+from common.errors import BadInput
 from common.runtime.console import say
-from common.runtime.errors import BadInput
 from common.sampling import Pick
 from common.workload import Batch, Workload
 from common.workloads.llm.cross_entropy import summed_cross_entropy
 from common.workloads.llm.model import TOY_LLAMA, LanguageModel
 from common.workloads.llm.packing import IGNORED
 from common.workloads.llm.tokens import open_tokens
+from common.workloads.workers import in_workers
 
 
 class LLM(Workload):

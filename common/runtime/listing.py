@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from common.runtime.errors import BadInput
+from common.errors import BadInput
 
 
 def is_clutter(name: str) -> bool:

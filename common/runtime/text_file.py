@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from common.runtime.errors import BadInput
+from common.errors import BadInput
 
 MAX_RECORD = 4 << 20  # characters; a tokenizer needs hundreds of bytes for each token
 

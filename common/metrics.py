@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from common.errors import Failure, require
 from common.performance import diagnosis
 from common.performance.profiler import Profiler
 from common.performance.stopwatch import Stopwatch, peak_memory_mb
 from common.runtime.console import Progress, say
-from common.runtime.errors import Failure, require
 from common.runtime.folder import RunFolder, provenance
 from common.runtime.team import Team
 from common.steps import Step, total_steps

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from common.runtime.errors import BadInput
+from common.errors import BadInput
 from common.steps import total_steps
 from common.workload import Workload
 

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from common.data.listing import visible_files
+from common.errors import BadInput, Failure
 from common.runtime import files
-from common.runtime.errors import BadInput, Failure
+from common.runtime.listing import visible_files
 
 
 def root() -> Path:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import yaml
 
-from common.data.text_file import read_text
-from common.runtime.errors import BadInput
+from common.errors import BadInput
+from common.runtime.text_file import read_text
 
 MAX_CONFIG = 64 << 10  # characters
 

@@ -1,1 +1,0 @@
-"""Reading, checking, preparing and loading data."""

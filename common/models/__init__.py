@@ -1,1 +1,0 @@
-"""Building models, and moving their weights in and out."""
