@@ -49,7 +49,7 @@ class Watch:
 
     def save_is_due(self) -> bool:
         overdue = time.monotonic() - self.saved_at > self.seconds
-        stop, save = self.team.largest([BY_RANK.index(signals.received()), overdue])
+        stop, save = self.team.all_reduce_max([BY_RANK.index(signals.received()), overdue])
         self.stop = BY_RANK[stop]
         if save:
             self.saved_at = time.monotonic()
@@ -60,4 +60,4 @@ class Watch:
         if self.stop in (signal.SIGINT, signal.SIGTERM):
             signals.exit_code = 128 + self.stop
         elif self.stop and step < total:
-            self.team.on_first(lambda: signals.ask_for_requeue(record.folder))
+            self.team.on_rank_zero(lambda: signals.ask_for_requeue(record.folder))

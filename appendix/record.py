@@ -90,6 +90,6 @@ class Record:
             self._replace("summary.json", json.dumps(summary, indent=2) + "\n")
 
     def _replace(self, name: str, text: str) -> None:
-        aside = self.folder / f".{name}.partial"
-        aside.write_text(text)
-        aside.replace(self.folder / name)
+        partial = self.folder / f".{name}.partial"
+        partial.write_text(text)
+        partial.replace(self.folder / name)

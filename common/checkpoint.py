@@ -40,7 +40,7 @@ class TrainingState:
 
     def is_finite(self) -> bool:
         shards = [t.to_local() if isinstance(t, DTensor) else t for t in self._tensors().values()]
-        return all(self.team.gather(all(bool(shard.isfinite().all()) for shard in shards)))
+        return all(self.team.all_gather(all(bool(shard.isfinite().all()) for shard in shards)))
 
     def save(self, folder: Path) -> None:
         tensors = self._tensors()

@@ -42,8 +42,8 @@ class Logbook:
 
     def open(self, identity: dict[str, Any]) -> None:
         with self.folder.writing("its settings"):
-            self.team.on_first(lambda: self.folder.begin(self.step, self.cfg.as_config()))
-            self.about = {"identity": identity, **self.team.on_first(provenance)}
+            self.team.on_rank_zero(lambda: self.folder.begin(self.step, self.cfg.as_config()))
+            self.about = {"identity": identity, **self.team.on_rank_zero(provenance)}
             self.write_summary("running")
         if self.cfg.tensorboard and self.team.rank == 0:
             from torch.utils.tensorboard import SummaryWriter
@@ -106,12 +106,12 @@ class Logbook:
             **self.scores,
             "samples_per_s": self.clock.rate() * self.cfg.batch_size or None,
             "train_seconds": self.clock.train_seconds,
-            "peak_memory_mb": max(self.team.gather(peak_memory_mb(world))),
+            "peak_memory_mb": max(self.team.all_gather(peak_memory_mb(world))),
             **more,
             **self.workload.facts(),
             **self.about,
         }
-        self.team.on_first(lambda: self.folder.write_summary(self.summary))
+        self.team.on_rank_zero(lambda: self.folder.write_summary(self.summary))
 
     def close(self, status: str) -> None:
         self.progress.close()

@@ -47,7 +47,7 @@ class Run:
         self._state = TrainingState(model, optimizer, self._team)
         self._identity, self._total = resume.identity(workload), total_steps(workload)
         if not self._cfg.out:
-            self._cfg.out = str(self._team.on_first(lambda: default_path(self._team.size)))
+            self._cfg.out = str(self._team.on_rank_zero(lambda: default_path(self._team.size)))
         self._folder = RunFolder(Path(self._cfg.out))
         self._store = CheckpointStore(self._folder.path / "checkpoints", self._team)
         self._book = Logbook(workload, self._folder, self._team)
@@ -62,8 +62,8 @@ class Run:
 
     def __enter__(self) -> "Run":
         signals.listen(*signals.STOP_SIGNALS)
-        self._team.on_first(self._folder.claim)
-        before = self._team.on_first(self._folder.summary)
+        self._team.on_rank_zero(self._folder.claim)
+        before = self._team.on_rank_zero(self._folder.summary)
         if "identity" in before and before["step"]:
             resume.check_same_run(self._folder.path, before["identity"], self._identity)
         self._idle = before.get("status") == "finished" and (self._folder.path / "model").is_dir()
@@ -112,7 +112,7 @@ class Run:
                 yield step
                 # A signal may reach one rank only, and clocks differ: all must decide together.
                 overdue = time.monotonic() - saved_at > 60 * cfg.checkpoint_minutes
-                stop, save = self._team.largest([BY_RANK.index(signals.received()), overdue])
+                stop, save = self._team.all_reduce_max([BY_RANK.index(signals.received()), overdue])
                 if stop:
                     self._signal = BY_RANK[stop]
                     return
@@ -132,7 +132,7 @@ class Run:
         if self.step == self._saved_step:
             return
         with (
-            self._book.clock.aside(),
+            self._book.clock.excluded(),
             self._watchdog.paused(),
             self._folder.writing("a checkpoint"),
         ):
@@ -147,23 +147,23 @@ class Run:
                 "scores": self._book.scores,
                 "train_seconds": self._book.clock.train_seconds,
             }
-            self._team.on_first(lambda: files.flush(self._folder.metrics))
+            self._team.on_rank_zero(lambda: files.flush(self._folder.metrics))
             self._store.add(state, self._state.save)
             self._saved_step = self.step
             self._book.write_summary("running")
 
     def _export(self) -> None:
-        aside, final = self._folder.path / ".model.partial", self._folder.path / "model"
+        partial, final = self._folder.path / ".model.partial", self._folder.path / "model"
 
         def make_room() -> None:
-            for folder in aside, final:
+            for folder in partial, final:
                 shutil.rmtree(folder, ignore_errors=True)
-            aside.mkdir()
+            partial.mkdir()
 
         with self._folder.writing("the final model"):
-            self._team.on_first(make_room)
-            self._workload.export(self._model, aside)
-            self._team.on_first(lambda: files.publish(aside, final))
+            self._team.on_rank_zero(make_room)
+            self._workload.export(self._model, partial)
+            self._team.on_rank_zero(lambda: files.publish(partial, final))
 
     def _finish(self) -> None:
         self._save()
@@ -171,7 +171,7 @@ class Run:
         if self._signal in (signal.SIGINT, signal.SIGTERM):
             status, signals.exit_code = "interrupted", 128 + self._signal
         elif self._signal and status == "stopped" and self.step != self._cfg.stop_after:
-            self._team.on_first(lambda: signals.ask_for_requeue(self._folder.path))
+            self._team.on_rank_zero(lambda: signals.ask_for_requeue(self._folder.path))
         with self._watchdog.paused():
             if status == "finished":
                 self._export()

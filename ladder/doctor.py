@@ -97,14 +97,14 @@ def check_data(cfg: common.Settings, world: common.World) -> str:
 
 def check_output(cfg: common.Settings, team: Team) -> str:
     folder = Path(cfg.out or runs_root()).absolute()
-    token = team.on_first(lambda: os.urandom(4).hex())
+    token = team.on_rank_zero(lambda: os.urandom(4).hex())
     marks = [folder / f".doctor-{token}-{rank}" for rank in range(team.size)]
     try:
-        team.on_each(lambda: folder.mkdir(parents=True, exist_ok=True))
-        team.on_each(marks[team.rank].touch)
+        team.on_every_rank(lambda: folder.mkdir(parents=True, exist_ok=True))
+        team.on_every_rank(marks[team.rank].touch)
     except OSError as error:
         raise Failure(f"{error}. Set LADDER_SCRATCH in the site profile, or pass --out.") from None
-    seen = team.gather(all(mark.exists() for mark in marks))
+    seen = team.all_gather(all(mark.exists() for mark in marks))
     marks[team.rank].unlink()
     if not all(seen):
         raise Failure(
@@ -120,7 +120,7 @@ def passes(name: str, check: Callable[[], str], team: Team) -> bool:
         outcome = f"ok    {name:<11}{found}" if (found := check()) else ""
     except Failure as failure:
         outcome = f"FAIL  {name:<11}{socket.gethostname()}: {failure}"
-    outcomes = dict.fromkeys(filter(None, team.gather(outcome)))
+    outcomes = dict.fromkeys(filter(None, team.all_gather(outcome)))
     say("\n".join(outcomes))
     return not any(line.startswith("FAIL") for line in outcomes)
 
@@ -157,7 +157,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         results.append(passes("share", partial(check_share, world), team))
         results.append(passes("data", partial(check_data, cfg, world), team))
         results.append(passes("output", partial(check_output, cfg, team), team))
-        team.gather(None)
+        team.all_gather(None)
         dist.destroy_process_group()
 
     examine()

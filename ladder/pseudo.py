@@ -53,20 +53,20 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     if folder.exists() and not ours and any(folder.iterdir()):
         raise Refusal(f"{folder} holds files that this command did not make. Choose another --out.")
     if not ours or (folder / RECIPE).read_text() != json.dumps(recipe):
-        aside = folder.with_name(f".{folder.name}.{os.getpid()}")
+        unfinished = folder.with_name(f".{folder.name}.{os.getpid()}")
         try:
             with ProcessPoolExecutor(cores_per_rank(os.environ, Launch())) as pool:
                 list(
-                    pool.map(partial(write_chunk, aside, recipe), range(0, args.num_images, CHUNK))
+                    pool.map(partial(write_chunk, unfinished, recipe), range(0, args.num_images, CHUNK))
                 )
-            (aside / RECIPE).write_text(json.dumps(recipe))
+            (unfinished / RECIPE).write_text(json.dumps(recipe))
             folder.mkdir(exist_ok=True)
             (folder / RECIPE).write_text("")  # ours, but not whole
             for name in "train", "val":  # only what an earlier call made
                 shutil.rmtree(folder / name, ignore_errors=True)
             for name in "val", "train", RECIPE:
-                (aside / name).replace(folder / name)
+                (unfinished / name).replace(folder / name)
         finally:
-            shutil.rmtree(aside, ignore_errors=True)
+            shutil.rmtree(unfinished, ignore_errors=True)
     print(f"Ready: {args.num_images} images in {folder}")
     return 0

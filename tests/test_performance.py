@@ -44,7 +44,7 @@ def test_warm_up_and_evaluation_are_left_out_of_the_rate(monkeypatch):
     clock.lap()
     now[0] += 100  # an evaluation
     clock.lap()
-    with clock.aside():
+    with clock.excluded():
         now[0] += 5  # a checkpoint
     assert (clock.rate(), clock.train_seconds) == (0.5, 36)
 

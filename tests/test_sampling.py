@@ -63,7 +63,7 @@ def test_data_parallel_scatters_the_micro_batches_that_ranks_would_get(devices, 
         alone = Sampler(200, batch, micro, 0, device, devices).training(2)
         for whole, own in zip(together, alone, strict=True):
             assert np.array_equal(np.split(whole.indices, devices)[device], own.indices)
-            assert np.array_equal(np.split(whole.dice, devices)[device], own.dice)
+            assert np.array_equal(np.split(whole.seeds, devices)[device], own.seeds)
 
 
 @pytest.mark.parametrize(

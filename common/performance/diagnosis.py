@@ -47,13 +47,13 @@ def measure(
     totals, cfg, world = clock.totals(), workload.cfg, workload.world
     if not totals:
         return {}
-    ranks = team.gather((totals["data"], totals["busy"], socket.gethostname()))
+    ranks = team.all_gather((totals["data"], totals["busy"], socket.gethostname()))
     # In step with each other, all ranks take equally long. The slowest is the one that spends the
     # most of that time on its own data and work, and the least waiting for the others.
     # A CPU that waits for a GPU spins and looks busy, so there only the wait for data can tell.
     own = [data + (0 if world.gpu else busy) for data, busy, _ in ranks]
     slowest = own.index(max(own))
-    each = None if hurried else team.on_first(lambda: flops_per_sample(workload))
+    each = None if hurried else team.on_rank_zero(lambda: flops_per_sample(workload))
     flops = each and each * cfg.batch_size * clock.rate()
     card = torch.cuda.get_device_name(world.gpu) if world.gpu and cfg.mixed_precision else ""
     peak = next(

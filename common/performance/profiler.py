@@ -25,10 +25,10 @@ class Profiler:
         if self.recording:
             self.left -= 1
             if pause or not self.left:
-                with clock.aside():
+                with clock.excluded():
                     self._stop()
         elif self.left and clock.steps >= WARM_UP_STEPS and not pause:
-            with clock.aside():
+            with clock.excluded():
                 self.recording = torch.profiler.profile()
                 self.recording.start()
             self.began = time.perf_counter()

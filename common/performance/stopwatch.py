@@ -49,7 +49,7 @@ class Stopwatch:
         return lap["seconds"]
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
+    def excluded(self) -> Iterator[None]:
         """Time, such as saving, that counts in train_seconds but is no part of the rate."""
         self.lap()
         yield

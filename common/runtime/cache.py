@@ -77,7 +77,7 @@ def staged(folder: Path) -> Path:
 
 def _make_once(final: Path, make: Callable[[Path], None], *, lasting: bool = True) -> Path:
     prefix = f".{files.digest([final.name])}.{socket.gethostname()}"
-    aside = final.with_name(f"{prefix}.{os.getpid()}")
+    partial = final.with_name(f"{prefix}.{os.getpid()}")
     try:
         final.parent.mkdir(parents=True, exist_ok=True)
         with final.with_name(f".{final.name}.lock").open("a") as lock:
@@ -87,12 +87,12 @@ def _make_once(final: Path, make: Callable[[Path], None], *, lasting: bool = Tru
                     shutil.rmtree(abandoned, ignore_errors=True)
             if not final.is_dir():
                 sys.stderr.write(f"Preparing {final}\n")
-                aside.mkdir()
-                make(aside)
+                partial.mkdir()
+                make(partial)
                 if lasting:
-                    files.publish(aside, final)
+                    files.publish(partial, final)
                 else:  # it goes with the job, so no power cut can spoil it for another
-                    aside.rename(final)
+                    partial.rename(final)
     except OSError as error:
         if not final.is_dir():
             where = "LADDER_DATA" if lasting else "LADDER_STAGE"
@@ -100,5 +100,5 @@ def _make_once(final: Path, make: Callable[[Path], None], *, lasting: bool = Tru
                 f"cannot prepare {final}: {error}. Free some space, or change {where}."
             ) from None
     finally:
-        shutil.rmtree(aside, ignore_errors=True)
+        shutil.rmtree(partial, ignore_errors=True)
     return final

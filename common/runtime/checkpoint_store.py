@@ -21,34 +21,35 @@ class CheckpointStore:
         self.folder, self.team = folder, team
 
     def add(self, state: dict[str, Any], write_tensors: Callable[[Path], None]) -> None:
-        """Write aside, checksum, flush, rename. Only then is an older checkpoint let go."""
-        aside = self.folder / ".partial"
+        """Write under a temporary name, checksum, flush, rename. Then delete an older one."""
+        partial = self.folder / ".partial"
 
         def make_room() -> None:
-            shutil.rmtree(aside, ignore_errors=True)
-            aside.mkdir(parents=True)
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
             text = json.dumps({"format_version": FORMAT_VERSION, **state}, indent=2)
-            (aside / "state.json").write_text(text + "\n")
+            (partial / "state.json").write_text(text + "\n")
 
         def publish() -> None:
             lines = [f"{digest}  {name}\n" for name, digest in sorted(sums.items())]
-            (aside / "SHA256SUMS").write_text("".join(lines))
-            files.publish(aside, self.folder / f"step-{state['step']:08d}")
+            (partial / "SHA256SUMS").write_text("".join(lines))
+            files.publish(partial, self.folder / f"step-{state['step']:08d}")
             for old in self._newest_first()[KEPT:]:
-                shutil.rmtree(old.rename(aside))  # never half deleted under its real name
+                shutil.rmtree(old.rename(partial))  # never half deleted under its real name
 
         try:
-            self.team.on_first(make_room)
-            write_tensors(aside)
-            sums = self._checksums(aside)
-            self.team.on_first(publish)
+            self.team.on_rank_zero(make_room)
+            write_tensors(partial)
+            sums = self._checksums(partial)
+            self.team.on_rank_zero(publish)
         except OSError:
             if self.team.rank == 0:
-                shutil.rmtree(aside, ignore_errors=True)
+                shutil.rmtree(partial, ignore_errors=True)
             raise
 
     def newest_whole(self) -> tuple[Path, dict[str, Any]] | None:
-        found, damaged = self.team.on_first(self._newest_first), []
+        found = self.team.on_rank_zero(self._newest_first)
+        damaged: list[Path] = []
         for path in found:
             if damage := self._damage(path):
                 say(f"Checkpoint {path} is damaged ({damage}): falling back to the one before")
@@ -59,7 +60,7 @@ class CheckpointStore:
                 raise BadInput(
                     f"{path} was written by a later torch-ladder. Upgrade, to resume it."
                 )
-            self.team.on_first(lambda: _set_aside(damaged))
+            self.team.on_rank_zero(lambda: _rename_damaged(damaged))
             return path, state
         if found:
             raise BadInput(
@@ -74,23 +75,24 @@ class CheckpointStore:
     def _checksums(self, path: Path) -> dict[str, str]:
         """Ranks share the reading, as they did the writing."""
         patterns = ("state.json", ".metadata", "__*.distcp")
-        found = self.team.on_first(lambda: sorted(f for p in patterns for f in path.glob(p)))
+        found = self.team.on_rank_zero(lambda: sorted(f for p in patterns for f in path.glob(p)))
         mine = found[self.team.rank :: self.team.size]
-        shares = self.team.on_each(lambda: {file.name: files.sha256(file) for file in mine})
+        shares = self.team.on_every_rank(lambda: {file.name: files.sha256(file) for file in mine})
         return {name: digest for share in shares for name, digest in share.items()}
 
     def _damage(self, path: Path) -> str:
         try:
-            text = self.team.on_first(lambda: (path / "SHA256SUMS").read_text(errors="replace"))
+            text = self.team.on_rank_zero(lambda: (path / "SHA256SUMS").read_text(errors="replace"))
         except FileNotFoundError:
             return "SHA256SUMS is missing"
-        listed = {line[66:]: line[:64] for line in text.splitlines()}
+        lines = [line.partition("  ") for line in text.splitlines()]
+        listed = {name: digest for digest, _, name in lines}
         actual = self._checksums(path)
         names = {"state.json", *listed, *actual}
         wrong = [name for name in sorted(names) if listed.get(name, "?") != actual.get(name)]
         return f"wrong checksum for {', '.join(wrong)}" if wrong else ""
 
 
-def _set_aside(damaged: list[Path]) -> None:
+def _rename_damaged(damaged: list[Path]) -> None:
     for path in damaged:
         path.rename(path.with_name(f"damaged-{path.name}-{os.urandom(2).hex()}"))

@@ -4,13 +4,13 @@ import os
 import sys
 
 
-def is_first_rank() -> bool:
+def is_rank_zero() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
 def say(message: str) -> None:
     """Print once for the whole job."""
-    if is_first_rank():
+    if is_rank_zero():
         print(message, flush=True)
 
 
@@ -19,7 +19,7 @@ class Progress:
         self.total = total
         self.bar = None
         # Both streams: mpirun gives its ranks a terminal for stdout, even on the way to a log.
-        if is_first_rank() and sys.stdout.isatty() and sys.stderr.isatty():
+        if is_rank_zero() and sys.stdout.isatty() and sys.stderr.isatty():
             from tqdm import tqdm
 
             self.bar = tqdm(

@@ -22,21 +22,21 @@ def flush(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    aside = path.with_name(f".{path.name}.partial")
-    aside.write_text(text, encoding="utf-8")
-    flush(aside)
-    aside.replace(path)
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    flush(partial)
+    partial.replace(path)
 
 
-def publish(aside: Path, final: Path) -> None:
+def publish(partial: Path, final: Path) -> None:
     """Flush a finished folder and give it its real name."""
-    mode = aside.stat().st_mode & 0o666
-    for path in aside.rglob("*"):
+    mode = partial.stat().st_mode & 0o666
+    for path in partial.rglob("*"):
         if path.is_file():
             path.chmod(mode)  # safetensors writes 0600, whatever the umask says
         flush(path)
-    flush(aside)
-    aside.rename(final)
+    flush(partial)
+    partial.rename(final)
     flush(final.parent)
 
 

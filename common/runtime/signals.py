@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
-from common.runtime.console import is_first_rank
+from common.runtime.console import is_rank_zero
 
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
 
@@ -35,7 +35,7 @@ def received() -> int:
     # containers and waits out start-up. Shared disks dislike being asked often.
     if (folder := os.environ.get("LADDER_JOB_DIR")) and time.monotonic() - _looked_at > 1:
         _looked_at = time.monotonic()
-        if is_first_rank() and Path(folder, "warned").exists():
+        if is_rank_zero() and Path(folder, "warned").exists():
             _take_note(signal.SIGUSR1, None)
     return _received
 

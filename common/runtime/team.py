@@ -1,6 +1,7 @@
-"""How ranks agree on chores: on the CPU, in a group of their own, and in no hurry.
+"""Collectives for bookkeeping, such as agreeing to stop or waiting for rank 0 to write a file.
 
-Over NCCL, reading a flag would stall the GPU, and a slow export would trip the timeout.
+They run on the CPU, in a gloo process group of their own that has a long timeout. Over NCCL,
+reading a flag would stall the GPU, and a slow export would exceed the timeout.
 """
 
 from collections.abc import Callable
@@ -13,32 +14,34 @@ import torch.distributed as dist
 from common.errors import Failure
 
 T = TypeVar("T")
-NO_HURRY = timedelta(days=1)
+LONG_TIMEOUT = timedelta(days=1)
 
 
 class Team:
+    """All the ranks of the job. It also works in a single process with no process group."""
+
     def __init__(self) -> None:
         self.rank, self.size = 0, 1
         self.group: Any = None
         if dist.is_initialized():
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
-            self.group = dist.new_group(backend="gloo", timeout=NO_HURRY)
+            self.group = dist.new_group(backend="gloo", timeout=LONG_TIMEOUT)
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, self.group)
         return values
 
-    def largest(self, numbers: list[int]) -> list[int]:
+    def all_reduce_max(self, numbers: list[int]) -> list[int]:
         if self.size == 1:
             return numbers
         tensor = torch.tensor(numbers)
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group)
         return tensor.tolist()
 
-    def on_each(self, chore: Callable[[], T]) -> list[T]:
+    def on_every_rank(self, chore: Callable[[], T]) -> list[T]:
         """Every rank's result. If the chore fails on one, it fails on all."""
         outcome: T | Exception
         try:
@@ -46,13 +49,13 @@ class Team:
         except (Failure, OSError) as error:
             outcome = error
         results = []
-        for result in self.gather(outcome):
+        for result in self.all_gather(outcome):
             if isinstance(result, Exception):
                 raise result
             results.append(result)
         return results
 
-    def on_first(self, chore: Callable[[], T]) -> T:
+    def on_rank_zero(self, chore: Callable[[], T]) -> T:
         """Rank 0 does the chore. The others wait for its result, or its error."""
-        result: Any = self.on_each(lambda: chore() if self.rank == 0 else None)[0]
+        result: Any = self.on_every_rank(lambda: chore() if self.rank == 0 else None)[0]
         return result

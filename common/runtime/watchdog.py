@@ -18,7 +18,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from common.runtime.team import NO_HURRY, Team
+from common.runtime.team import LONG_TIMEOUT, Team
 
 BEAT_SECONDS = 1.0
 
@@ -35,7 +35,7 @@ class Watchdog:
         self.done, self.patient = threading.Event(), False
         self.thread = threading.Thread(target=self._watch, daemon=True)
         if team.size > 1:
-            self.hosts = team.gather(socket.gethostname())
+            self.hosts = team.all_gather(socket.gethostname())
             self._give_up_after(backstop)  # a mesh's groups do not inherit the timeout
             self.group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout + 3))
             self.thread.start()
@@ -44,7 +44,7 @@ class Watchdog:
     def paused(self) -> Iterator[None]:
         """For work that takes as long as the disk takes. A rank that dies is still noticed."""
         self.patient = True
-        self._give_up_after(NO_HURRY)  # others may wait in a gather while rank 0 writes
+        self._give_up_after(LONG_TIMEOUT)  # others may wait in a gather while rank 0 writes
         try:
             yield
         finally:

@@ -21,11 +21,11 @@ class Moves(NamedTuple):
 
 def moves(pick: Pick, size: int) -> Moves:
     """They come from the pick's dice, on the CPU, so every loader and device makes the same."""
-    if pick.dice is None:
+    if pick.seeds is None:
         count = len(pick.indices)
         return Moves(np.zeros(count, np.int64), np.zeros((count, 2), np.int64))
     reach = size // REACH
-    rest, top = np.divmod(pick.dice, 2 * reach + 1)
+    rest, top = np.divmod(pick.seeds, 2 * reach + 1)
     rest, left = np.divmod(rest, 2 * reach + 1)
     mirror = rest % 2
     return Moves(mirror, np.stack([top - reach, np.where(mirror, reach - left, left - reach)], 1))
