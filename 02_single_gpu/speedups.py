@@ -29,8 +29,18 @@ from common.performance.stopwatch import peak_memory_mb
 from common.runtime.folder import runs_root
 from common.workloads.images.loaders import choose_loader
 
-CHANGES = ["naive", "workers", "pinned copies", "cuDNN benchmark", "AMP", "channels-last"]
-CHANGES += ["batch x 4", "DALI", "data on the device", "compile"]
+CHANGES = [
+    "naive",
+    "workers",
+    "pinned copies",
+    "cuDNN benchmark",
+    "AMP",
+    "channels-last",
+    "batch x 4",
+    "DALI",
+    "data on the device",
+    "compile",
+]
 
 
 class OneAtATime(Dataset[Any]):
@@ -96,7 +106,7 @@ def measure(cfg: common.Settings, world: common.World, on: list[str]) -> tuple[f
             loss.item()  # wait for the GPU, or we would time the queueing and not the work
             began = time.perf_counter()
     loss.item()
-    return cfg.steps * size / (time.perf_counter() - began), peak_memory_mb(world)
+    return cfg.steps * size / (time.perf_counter() - began), peak_memory_mb(world.gpus)
 
 
 def why_not(change: str, workload: Images) -> str:
@@ -154,7 +164,9 @@ def main() -> None:
                 print(f"{change:20}failed: {str(error).strip().splitlines()[0]}")
                 continue
         gain = rate / results[on[-1]][0] if on else 1
-        verdict = f"{gain:.2f}x" + " (slower)" * (gain < 0.995) if on else ""
+        verdict = f"{gain:.2f}x" if on else ""
+        if gain < 0.995:
+            verdict += " (slower)"
         print(f"{change:20}{rate:9,.1f}  {memory:7,.0f}  {verdict}", flush=True)
         on.append(change)
         results[change] = rate, memory

@@ -53,9 +53,8 @@ def gather(results: list[tuple[Tensor, Tensor]], traffic: Counter[int]) -> Tenso
     """Losses and gradients come back to device 0, which adds them up."""
     for device, (loss, _) in enumerate(results):
         send(loss, device, 0, traffic)
-    return torch.stack([send(g, device, 0, traffic) for device, (_, g) in enumerate(results)]).sum(
-        0
-    )
+    gradients = [send(part, device, 0, traffic) for device, (_, part) in enumerate(results)]
+    return torch.stack(gradients).sum(dim=0)
 
 
 def ring_all_reduce(gradients: list[Tensor], traffic: Counter[int]) -> list[Tensor]:

@@ -81,8 +81,14 @@ def one_ranks_metric(bug: bool) -> float:
     return (total / count).item()
 
 
-TRAPS = [no_set_epoch, local_rank_to_the_sampler, padded_validation, mean_of_means]
-TRAPS += [clipping_before_unscaling, one_ranks_metric]
+TRAPS = [
+    no_set_epoch,
+    local_rank_to_the_sampler,
+    padded_validation,
+    mean_of_means,
+    clipping_before_unscaling,
+    one_ranks_metric,
+]
 
 
 def each_rank(rank: int, folder: str) -> None:

@@ -36,7 +36,8 @@ def main() -> None:
         dist.init_process_group(backend, timeout=world.timeout, device_id=world.gpu)
         mesh = init_device_mesh(device.type, (world.size,))
     else:  # a grid of ranks: each row holds one copy, and the rows work as in DDP
-        dist.init_process_group(backend, timeout=world.timeout)  # no device_id, for torch 2.8
+        # We leave out device_id here, because torch 2.8 cannot make a grid if it is given.
+        dist.init_process_group(backend, timeout=world.timeout)
         grid = (world.size // shards, shards)
         mesh = init_device_mesh(device.type, grid, mesh_dim_names=("replicate", "shard"))
 
@@ -44,7 +45,7 @@ def main() -> None:
     torch.set_float32_matmul_precision("high" if world.gpu else "highest")  # TF32 tensor cores
 
     model = workload.build()  # if pretrained, on `meta`: shapes without data
-    # Gather weights in 16 bits, unless BatchNorm needs them whole. Add gradients up in 32.
+    # Weights are gathered in 16 bits, unless BatchNorm needs 32. Gradients are added up in 32.
     gather_dtype = None if common.has_batchnorm(model) else cfg.compute_dtype
     precision = MixedPrecisionPolicy(gather_dtype, cfg.weight_dtype, cast_forward_inputs=False)
     offload = CPUOffloadPolicy(pin_memory=bool(world.gpu)) if cfg.cpu_offload else OffloadPolicy()
@@ -84,7 +85,9 @@ def main() -> None:
         for step in run.steps():
             # Accumulation: each backward adds its micro-batch's share to the gradients.
             loss = torch.zeros((), dtype=cfg.weight_dtype, device=device)
-            for batch in step.micro_batches:  # no no_sync: it would keep whole gradients
+            # Unlike DDP, we reduce after every micro-batch. Waiting until the last one would make
+            # each rank hold the whole model's gradients.
+            for batch in step.micro_batches:
                 with autocast():
                     share = workload.loss(model, batch) / step.count
                 # The shares must be added up, but FSDP averages: undo its division.
@@ -94,7 +97,7 @@ def main() -> None:
 
             scaler.unscale_(optimizer)  # first, or we would clip the scaled gradients
             # Each rank has the norm of its own slices. Clip by the norm of the whole.
-            # (No list: it would keep these gradients in memory all through the next step.)
+            # This is a generator: a list would keep these gradients in memory during the next step.
             gradients = (weight.grad for weight in model.parameters() if weight.grad is not None)
             grad_norm = cast(DTensor, torch.nn.utils.get_total_norm(gradients)).full_tensor()
             torch.nn.utils.clip_grads_with_norm_(

@@ -8,7 +8,6 @@ from typing import Any
 import common
 from appendix.record import Record, default_folder
 from common.resume import identity
-from common.run import BY_RANK
 from common.runtime import signals
 from common.runtime.team import Team
 
@@ -49,11 +48,10 @@ class Watch:
 
     def save_is_due(self) -> bool:
         overdue = time.monotonic() - self.saved_at > self.seconds
-        stop, save = self.team.all_reduce_max([BY_RANK.index(signals.received()), overdue])
-        self.stop = BY_RANK[stop]
+        self.stop, save = signals.agree(self.team, overdue)
         if save:
             self.saved_at = time.monotonic()
-        return bool(stop or save)
+        return bool(self.stop or save)
 
     def close(self, record: Record, step: int, total: int) -> None:
         record.close(step, total)

@@ -11,8 +11,8 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from common.runtime.shards import stored_buffers
 from common.runtime.team import Team
-from common.workloads.llm.weights import stored_buffers
 
 warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
 

@@ -1,5 +1,6 @@
-"""Errors that a user is meant to read, without a traceback."""
+"""Errors that a user is meant to read, without a traceback. This file needs no torch."""
 
+import difflib
 import importlib.util
 
 
@@ -32,9 +33,17 @@ class Problems:
     def refuse_if_any(self, source: object) -> None:
         if not self.count:
             return
-        heading = f"{source} has {self.count} problem(s). Mend or remove these, then run again:"
-        more = [f"  ... and {self.count - self.SHOWN} more"] if self.count > self.SHOWN else []
-        raise BadInput("\n".join([heading, *self.first, *more]))
+        lines = [f"{source} has {self.count} problem(s). Mend or remove these, then run again:"]
+        lines += self.first
+        if self.count > self.SHOWN:
+            lines.append(f"  ... and {self.count - self.SHOWN} more")
+        raise BadInput("\n".join(lines))
+
+
+def suggest(name: str, known: list[str]) -> str:
+    """A sentence to follow "unknown name"."""
+    close = difflib.get_close_matches(name, known, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Known: {', '.join(known)}"
 
 
 def require(module: str, needed_by: str, package: str = "") -> None:

@@ -7,20 +7,20 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
-# On a CPU, glibc would keep the holes that each block's activations leave between the kept inputs.
-_GIVE_BACK = getattr(ctypes.CDLL(None), "malloc_trim", None)
+from common.torch_compat import BatchNorm
+
+# On a CPU, glibc keeps the memory of freed activations unless it is asked to give it back.
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 def has_batchnorm(model: nn.Module) -> bool:
-    return any(isinstance(layer, _BatchNorm) for layer in model.modules())
+    return any(isinstance(layer, BatchNorm) for layer in model.modules())
 
 
 def running_statistics(model: nn.Module) -> list[torch.Tensor]:
-    layers = [layer for layer in model.modules() if isinstance(layer, _BatchNorm)]
+    layers = [layer for layer in model.modules() if isinstance(layer, BatchNorm)]
     return [buffer for layer in layers for buffer in layer.buffers()]
 
 
@@ -33,13 +33,6 @@ def unchanged(tensors: list[torch.Tensor]) -> Iterator[None]:
     finally:
         for tensor, old in zip(tensors, before):
             tensor.data.copy_(old)
-
-
-def average_by_summing(model: nn.Module) -> None:
-    """Asked by FSDP for an average, torch 2.8's gloo silently returns the sum."""
-    for layer in model.modules():
-        if isinstance(layer, FSDPModule):
-            layer.set_force_sum_reduction_for_comms(True)
 
 
 def repeated_blocks(model: nn.Module) -> list[nn.Module]:
@@ -66,8 +59,8 @@ def recompute_activations(block: nn.Module) -> None:
         if not torch.compiler.is_compiling():
             # The second run must not count the batch into BatchNorm's statistics again.
             kwargs["context_fn"] = lambda: (nullcontext(), unchanged(running_statistics(self)))
-            if _GIVE_BACK and not torch.cuda.is_initialized():
-                _GIVE_BACK(0)
+            if _malloc_trim and not torch.cuda.is_initialized():
+                _malloc_trim(0)
         return checkpoint(plain.forward, self, *args, use_reentrant=False, **kwargs)
 
     block.__class__ = type(plain.__name__, (plain,), {"forward": forward})

@@ -1,17 +1,15 @@
-"""What a run records and prints: metrics as it goes, and a summary."""
+"""What a run records and prints as it goes."""
 
 import math
-from contextlib import suppress
 from typing import Any
 
 import torch
 
 from common.errors import Failure, require
-from common.performance import diagnosis
 from common.performance.profiler import Profiler
-from common.performance.stopwatch import Stopwatch, peak_memory_mb
+from common.performance.stopwatch import Stopwatch
 from common.runtime.console import Progress, say
-from common.runtime.folder import RunFolder, provenance
+from common.runtime.folder import RunFolder
 from common.runtime.team import Team
 from common.steps import Step, total_steps
 from common.workload import Workload
@@ -26,25 +24,22 @@ def diverged(what: str, step: int) -> Failure:
     )
 
 
-class Logbook:
+class Metrics:
     def __init__(self, workload: Workload, folder: RunFolder, team: Team) -> None:
         self.workload, self.cfg, self.folder, self.team = workload, workload.cfg, folder, team
         self.step, self.total = 0, total_steps(workload)
         self.scores: dict[str, float] = {}
-        self.clock = Stopwatch(workload.world)
-        self.profiler = (
-            Profiler(folder.path / "trace", workload.world) if self.cfg.profile else None
-        )
+        self.clock = Stopwatch(workload.world.gpus)
+        self.communication_share: float | None = None
+        self.profiler = Profiler(folder.path / "trace", team.rank) if self.cfg.profile else None
         self.skipped = torch.zeros((), device=workload.world.device)
         self.board: Any = None
         if self.cfg.tensorboard:
             require("tensorboard", "--tensorboard")
 
-    def open(self, identity: dict[str, Any]) -> None:
+    def open(self) -> None:
         with self.folder.writing("its settings"):
             self.team.on_rank_zero(lambda: self.folder.begin(self.step, self.cfg.as_config()))
-            self.about = {"identity": identity, **self.team.on_rank_zero(provenance)}
-            self.write_summary("running")
         if self.cfg.tensorboard and self.team.rank == 0:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -68,7 +63,7 @@ class Logbook:
             if self.skipped.item() >= (MAX_SKIPPED if self.cfg.precision == "fp16" else 1):
                 raise diverged("the loss or its gradient", step.number)
         if self.profiler:
-            self.profiler.after_step(self.clock, pause=step.evaluate)
+            self.profiler.after_step(self.clock, evaluates=step.evaluate)
         if step.evaluate:
             self.clock.lap()
 
@@ -90,45 +85,9 @@ class Logbook:
             for name, value in values.items():
                 self.board.add_scalar(name, value, self.step)
 
-    def write_summary(self, status: str, **more: Any) -> None:
-        world = self.workload.world
-        self.summary = {
-            "status": status,
-            "step": self.step,
-            "steps": self.total,
-            "workload": self.about["identity"]["workload"],
-            "world_size": world.size,
-            "devices": world.size * len(world.devices),
-            "device": self.cfg.device,
-            "gpu": torch.cuda.get_device_name(world.gpu) if world.gpu else None,
-            "precision": self.cfg.precision,
-            **dict.fromkeys(self.workload.score_names),
-            **self.scores,
-            "samples_per_s": self.clock.rate() * self.cfg.batch_size or None,
-            "train_seconds": self.clock.train_seconds,
-            "peak_memory_mb": max(self.team.all_gather(peak_memory_mb(world))),
-            **more,
-            **self.workload.facts(),
-            **self.about,
-        }
-        self.team.on_rank_zero(lambda: self.folder.write_summary(self.summary))
-
-    def close(self, status: str) -> None:
+    def close(self) -> None:
         self.progress.close()
         if self.board:
             self.board.close()
-        talking = self.profiler.finish() if self.profiler else None
-        hurried = status == "interrupted"  # Slurm kills a cancelled job within half a minute
-        found = diagnosis.measure(self.workload, self.clock, self.team, talking, hurried=hurried)
-        with self.folder.writing("its summary"):
-            self.write_summary(status, **found)
-        if found:
-            say(diagnosis.describe(found))
-
-    def record_failure(self, cause: str) -> None:
-        """Without the other ranks, which may be gone."""
-        self.progress.close()
-        if self.team.rank == 0:
-            with suppress(OSError):
-                failed = {"status": "failed", "step": self.step, "error": cause}
-                self.folder.write_summary(self.summary | failed)
+        if self.profiler:
+            self.communication_share = self.profiler.finish()

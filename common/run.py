@@ -15,8 +15,8 @@ from torch import nn
 from common import resume
 from common.checkpoint import TrainingState
 from common.errors import BadInput
-from common.layers import average_by_summing, has_batchnorm
-from common.metrics import Logbook, diverged
+from common.layers import has_batchnorm
+from common.metrics import Metrics, diverged
 from common.runtime import files, signals
 from common.runtime.checkpoint_store import CheckpointStore
 from common.runtime.console import say
@@ -24,9 +24,9 @@ from common.runtime.folder import RunFolder, default_path
 from common.runtime.team import Team
 from common.runtime.watchdog import Watchdog
 from common.steps import Step, make_steps, total_steps
+from common.summary import Summary
+from common.torch_compat import average_by_summing
 from common.workload import Workload
-
-BY_RANK = [0, signal.SIGUSR1, signal.SIGINT, signal.SIGTERM]  # a cancellation outranks a warning
 
 
 class Run:
@@ -50,7 +50,7 @@ class Run:
             self._cfg.out = str(self._team.on_rank_zero(lambda: default_path(self._team.size)))
         self._folder = RunFolder(Path(self._cfg.out))
         self._store = CheckpointStore(self._folder.path / "checkpoints", self._team)
-        self._book = Logbook(workload, self._folder, self._team)
+        self._metrics = Metrics(workload, self._folder, self._team)
         self._signal = self._saved_step = 0
         if not workload.world.gpu:
             average_by_summing(model)
@@ -58,7 +58,7 @@ class Run:
     @property
     def step(self) -> int:
         """The number of steps done."""
-        return self._book.step
+        return self._metrics.step
 
     def __enter__(self) -> "Run":
         signals.listen(*signals.STOP_SIGNALS)
@@ -68,7 +68,7 @@ class Run:
             resume.check_same_run(self._folder.path, before["identity"], self._identity)
         self._idle = before.get("status") == "finished" and (self._folder.path / "model").is_dir()
         if self._idle:
-            self._book.step = self._total
+            self._metrics.step = self._total
             say(f"{self._folder.path} has finished already. Nothing to do.")
             return self
         if found := self._store.newest_whole():
@@ -80,9 +80,13 @@ class Run:
             )
         elif before:
             say(f"The earlier run in {self._folder.path} left no checkpoint: starting at step 0")
-        self._book.open(self._identity)
+        self._metrics.open()
+        self._summary = Summary(
+            self._workload, self._metrics, self._folder, self._team, identity=self._identity
+        )
+        self._summary.write("running")
         timeouts = self._cfg.timeout, self._workload.world.timeout
-        self._watchdog = Watchdog(self._team, *timeouts, self._book.record_failure)
+        self._watchdog = Watchdog(self._team, *timeouts, self._summary.write_failure)
         return self
 
     def _resume(self, path: Path, saved: dict[str, Any]) -> None:
@@ -90,8 +94,11 @@ class Run:
         self._state.load(path)
         if saved["scaler"] and self._scaler.is_enabled():
             self._scaler.load_state_dict(saved["scaler"])
-        self._book.step = self._saved_step = saved["step"]
-        self._book.scores, self._book.clock.train_seconds = saved["scores"], saved["train_seconds"]
+        self._metrics.step = self._saved_step = saved["step"]
+        self._metrics.scores, self._metrics.clock.train_seconds = (
+            saved["scores"],
+            saved["train_seconds"],
+        )
         say(f"Resuming from {path}")
         was, now = saved["micro_batch_size"], self._cfg.micro_batch_size
         if was != now and has_batchnorm(self._model):
@@ -102,7 +109,7 @@ class Run:
 
     def steps(self) -> Iterator[Step]:
         """The steps still to do. Between two of them, the run saves or stops if that is due."""
-        cfg, clock, saved_at = self._cfg, self._book.clock, time.monotonic()
+        cfg, clock, saved_at = self._cfg, self._metrics.clock, time.monotonic()
         numbers = range(self.step + 1, min(cfg.stop_after or self._total, self._total) + 1)
         if not numbers:
             return
@@ -112,9 +119,9 @@ class Run:
                 yield step
                 # A signal may reach one rank only, and clocks differ: all must decide together.
                 overdue = time.monotonic() - saved_at > 60 * cfg.checkpoint_minutes
-                stop, save = self._team.all_reduce_max([BY_RANK.index(signals.received()), overdue])
+                stop, save = signals.agree(self._team, overdue)
                 if stop:
-                    self._signal = BY_RANK[stop]
+                    self._signal = stop
                     return
                 if save or (cfg.checkpoint_every and self.step % cfg.checkpoint_every == 0):
                     self._save()
@@ -122,17 +129,17 @@ class Run:
 
     def log(self, step: Step, loss: torch.Tensor, grad_norm: torch.Tensor) -> None:
         """Call after every step. Reading a tensor waits for the GPU, so most calls read none."""
-        self._book.record_step(step, loss, grad_norm)
+        self._metrics.record_step(step, loss, grad_norm)
 
     def log_evaluation(self, totals: torch.Tensor) -> None:
         """Record the workload's scores, summed over all held-out samples on all ranks."""
-        self._book.record_scores(totals)
+        self._metrics.record_scores(totals)
 
     def _save(self) -> None:
         if self.step == self._saved_step:
             return
         with (
-            self._book.clock.excluded(),
+            self._metrics.clock.excluded(),
             self._watchdog.paused(),
             self._folder.writing("a checkpoint"),
         ):
@@ -144,13 +151,13 @@ class Run:
                 "identity": self._identity,
                 "micro_batch_size": self._cfg.micro_batch_size,
                 "scaler": self._scaler.state_dict(),
-                "scores": self._book.scores,
-                "train_seconds": self._book.clock.train_seconds,
+                "scores": self._metrics.scores,
+                "train_seconds": self._metrics.clock.train_seconds,
             }
             self._team.on_rank_zero(lambda: files.flush(self._folder.metrics))
             self._store.add(state, self._state.save)
             self._saved_step = self.step
-            self._book.write_summary("running")
+            self._summary.write("running")
 
     def _export(self) -> None:
         partial, final = self._folder.path / ".model.partial", self._folder.path / "model"
@@ -175,7 +182,8 @@ class Run:
         with self._watchdog.paused():
             if status == "finished":
                 self._export()
-            self._book.close(status)
+            self._metrics.close()
+            self._summary.write_last(status)
         self._watchdog.close()
         if status == "finished":
             say(f"Finished. The model is in {self._folder.path / 'model'}")
@@ -194,6 +202,6 @@ class Run:
             raise
         finally:
             if error is not None and not self._idle:
-                self._book.record_failure(str(error))
+                self._summary.write_failure(str(error))
             if self._team.rank == 0:
                 self._folder.release()

@@ -1,8 +1,10 @@
-"""Who trains on what. A step's samples follow from the seed and the step, and nothing else.
+"""Which samples each rank trains on. They follow from the seed and the step, and nothing else.
 
-A batch is dealt into K micro-batches like a hand of cards, and the micro-batches are dealt to the
-ranks. One rank with four micro-batches therefore does the very work of four ranks with one each.
-And since nothing is carried from step to step, a run resumes anywhere without replaying its data.
+A batch is dealt into micro-batches like cards, and the micro-batches are dealt to the ranks. With
+the batch [7, 2, 5, 0] and micro-batches of two, those are [7, 5] and [2, 0]. Two ranks take one
+each. One rank takes both in turn, and so does exactly the same work.
+
+Nothing is carried from step to step, so a run resumes at any step without replaying its data.
 """
 
 import functools
@@ -14,12 +16,25 @@ import torch
 from common.errors import BadInput
 
 
-@dataclass(frozen=True)
+@dataclass(init=False)
 class Pick:
     """The samples of one forward pass."""
 
     indices: np.ndarray
-    dice: np.ndarray | None = None  # a random integer for each, to augment by; None in evaluation
+    seeds: np.ndarray | None  # one for each sample, to augment it by; None in evaluation
+
+    def __init__(
+        self, indices: np.ndarray, seeds: np.ndarray | None = None, **alias: np.ndarray | None
+    ) -> None:
+        self.indices = indices
+        self.seeds = alias.pop("dice", seeds)
+        if alias:
+            raise TypeError(f"Pick takes no {', '.join(alias)}")
+
+    @property
+    def dice(self) -> np.ndarray | None:
+        """Another name for `seeds`."""
+        return self.seeds
 
 
 @dataclass(frozen=True)
@@ -33,26 +48,28 @@ class Sampler:
     devices: int = 1  # of this rank; a forward pass has one micro-batch for each
 
     def __post_init__(self) -> None:
-        batch, micro, lanes = self.batch_size, self.micro_batch_size, self.ranks * self.devices
+        batch, micro = self.batch_size, self.micro_batch_size
+        replicas = self.ranks * self.devices  # copies of the model that share a batch
         if batch > self.size:
-            fits = self.size // lanes * lanes
+            fits = self.size // replicas * replicas
             advice = f"Use --batch-size {fits} or less" if fits else "Use fewer ranks"
             raise BadInput(
                 f"a batch of {batch} is more than the {self.size} training samples (for llm, "
                 f"packed rows). {advice}, or more data."
             )
-        if batch % lanes:
-            below = batch // lanes * lanes
+        if batch % replicas:
+            below = batch // replicas * replicas
+            nearest = f"{below} or {below + replicas}" if below else f"{replicas}"
             raise BadInput(
-                f"--batch-size {batch} does not divide among {lanes} ranks or GPUs. "
-                f"Use {f'{below} or ' if below else ''}{below + lanes}."
+                f"--batch-size {batch} does not divide among {replicas} ranks or GPUs. "
+                f"Use {nearest}."
             )
-        share = batch // lanes
+        share = batch // replicas
         if share % micro:
-            sizes = [str(size) for size in range(1, share + 1) if share % size == 0]
+            divisors = ", ".join(str(size) for size in range(1, share + 1) if share % size == 0)
             raise BadInput(
                 f"--micro-batch-size {micro} does not divide the {share} samples that each of "
-                f"{lanes} rank(s) or GPU(s) takes from a batch of {batch}. Use {', '.join(sizes)}."
+                f"{replicas} rank(s) or GPU(s) takes from a batch of {batch}. Use {divisors}."
             )
 
     @property
@@ -71,10 +88,16 @@ class Sampler:
         return numbers[self.rank :: self.ranks].reshape(-1, self.devices)
 
     def training(self, step: int) -> list[Pick]:
-        dice = np.random.default_rng([self.seed, step]).integers(2**62, size=self.batch_size)
-        places = np.arange(self.batch_size).reshape(self.micro_batch_size, -1).T
-        mine = [places[numbers].ravel() for numbers in self.passes()]
-        return [Pick(self.batch(step)[chosen], dice[chosen]) for chosen in mine]
+        """This rank's forward passes in a step."""
+        indices = self.batch(step)
+        seeds = np.random.default_rng([self.seed, step]).integers(2**62, size=self.batch_size)
+        # Row k holds the positions in the batch that are dealt to micro-batch k.
+        positions = np.arange(self.batch_size).reshape(self.micro_batch_size, -1).T
+        picks = []
+        for micro_batches in self.passes():
+            chosen = positions[micro_batches].ravel()
+            picks.append(Pick(indices[chosen], seeds[chosen]))
+        return picks
 
     def dropout_seed(self, step: int, micro_batch: int) -> int:
         return int(np.random.SeedSequence([self.seed, step, micro_batch, 1]).generate_state(1)[0])
@@ -82,16 +105,19 @@ class Sampler:
     def evaluation(self, size: int) -> list[tuple[Pick, int]]:
         """This rank's share of the held-out samples, each pass with its weight.
 
-        FSDP hangs unless all ranks run equally many passes, so a rank that runs out takes a filler,
-        which weighs 0. DistributedSampler pads with repeats that do count, and skews the score.
+        FSDP hangs unless all ranks run equally many passes. So a rank that has run out of samples
+        takes a filler, with a weight of 0. DistributedSampler pads with repeats too, but counts
+        them, which skews the score.
         """
         micro = self.micro_batch_size
-        return [
-            (Pick(np.arange(start, min(start + micro, size))), 1)
-            if (start := first + self.rank * micro) < size
-            else (Pick(np.arange(1)), 0)
-            for first in range(0, size, micro * self.ranks)
-        ]
+        passes = []
+        for start_of_round in range(0, size, micro * self.ranks):
+            start = start_of_round + self.rank * micro
+            if start < size:
+                passes.append((Pick(np.arange(start, min(start + micro, size))), 1))
+            else:
+                passes.append((Pick(np.arange(1)), 0))
+        return passes
 
 
 @functools.lru_cache(maxsize=2)

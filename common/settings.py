@@ -1,21 +1,17 @@
-"""Every setting of a run. Flags win over --config, which wins over the defaults here."""
+"""Every setting of a run, with its default. command_line.py reads them from flags and --config."""
 
-import argparse
-import math
-import os
-import sys
 from collections.abc import Sequence
-from dataclasses import Field, dataclass, field, fields
-from pathlib import Path
-from typing import Any, NoReturn
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 import torch
 
-from common.errors import BadInput
-from common.runtime.config_file import read_config, suggest
-from common.runtime.console import say
-
-DTYPES = dict(fp64=torch.float64, fp32=torch.float32, bf16=torch.bfloat16, fp16=torch.float16)  # noqa: C408
+DTYPES = {
+    "fp64": torch.float64,
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+}
 
 
 def flag(default: Any, help: str, *, least: float = 0, choices: Sequence[str] = ()) -> Any:
@@ -78,100 +74,10 @@ class Settings:
 
     def as_config(self) -> dict[str, Any]:
         """What config.yaml holds: enough to do the same run again, elsewhere."""
-        values = {spec.name: (spec, getattr(self, spec.name)) for spec in fields(self)}
-        return {
-            name: value if spec.type in (str, bool) or value >= spec.metadata["least"] else None
-            for name, (spec, value) in values.items()
-            if name not in ("out", "stop_after")
-        }
-
-
-def read_settings(
-    argv: Sequence[str] | None = None, *, workload: str = "images", sharded: bool = False
-) -> Settings:
-    """Read the command line. `workload` is the script's default; `sharded` admits FSDP's flags."""
-    specs = {spec.name: spec for spec in fields(Settings)}
-    given = {"workload": (workload, "")}
-    if device := os.environ.get("LADDER_DEVICE"):
-        given["device"] = (device, "LADDER_DEVICE")
-    flags = _parse_flags(argv)
-    if "config" in flags:
-        path = Path(flags.pop("config"))
-        in_file = read_config(path, list(specs))
-        _check_still_meant(in_file, flags, path, sharded=sharded)
-        if "epochs" in flags:
-            in_file.pop("steps", None)
-        given |= {name: (text, f"{name} in {path}") for name, text in in_file.items()}
-    given |= {name: (str(text), _dashed(name)) for name, text in flags.items()}
-
-    cfg = Settings(**{name: _convert(specs[name], *pair) for name, pair in given.items()})
-    if not sharded and (cfg.cpu_offload or cfg.shard_size):
-        raise BadInput("--cpu-offload and --shard-size need FSDP: use 05_fsdp/train.py")
-    return cfg
-
-
-def _check_still_meant(
-    in_file: dict[str, str], flags: dict[str, Any], path: Path, *, sharded: bool
-) -> None:
-    """A run's config.yaml also tells of the machine and the chapter that it ran on."""
-    chosen = "device" in flags or os.environ.get("LADDER_DEVICE") == "cpu"
-    if in_file.get("device") == "cpu" and os.environ.get("SLURM_JOB_GPUS") and not chosen:
-        raise BadInput(
-            f"{path} says device: cpu, but this job holds GPUs. Pass --device cuda --precision "
-            "auto, or --device cpu if you mean it."
-        )
-    if not sharded:
-        for name in "cpu_offload", "shard_size":
-            if in_file.pop(name, "false") != "false":
-                say(f"Only chapter 05 shards: leaving out {name} from {path}")
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise BadInput(f"{message}. --help lists the flags.")
-
-
-def _dashed(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _parse_flags(argv: Sequence[str] | None) -> dict[str, Any]:
-    parser = _Parser(
-        description=sys.modules["__main__"].__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
-    )
-    parser.add_argument("--config", metavar="FILE.yaml", help="the same names; flags win")
-    for spec in fields(Settings):
-        name, text = _dashed(spec.name), spec.metadata["help"]
-        if spec.type is bool:
-            parser.add_argument(name, action=argparse.BooleanOptionalAction, help=text)
-        else:
-            kind = "TEXT" if spec.type is str else "N"
-            parser.add_argument(name, metavar="|".join(spec.metadata["choices"]) or kind, help=text)
-    flags, unknown = parser.parse_known_args(argv)
-    if unknown:
-        known = [_dashed(spec.name) for spec in fields(Settings)]
-        raise BadInput(f"unknown argument {unknown[0]}. {suggest(unknown[0], known)}")
-    return vars(flags)
-
-
-def _convert(spec: Field[Any], text: str, source: str) -> Any:
-    choices, least = spec.metadata["choices"], spec.metadata["least"]
-    if spec.type is bool:
-        if text.lower() not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
-            raise BadInput(f"{source} must be true or false, not {text!r}")
-        return text.lower() in ("true", "yes", "on", "1")
-    if spec.type is str:
-        if choices and text not in choices:
-            raise BadInput(f"{source} must be one of {', '.join(choices)}, not {text!r}")
-        return text
-    try:
-        number = int(text) if spec.type is int else float(text)
-    except ValueError:
-        number = math.nan
-    if not least <= number < (2**62 if spec.type is int else math.inf):
-        kind = "a whole number" if spec.type is int else "a number"
-        raise BadInput(f"{source} must be {kind} from {least} up, not {text!r}")
-    return number
+        config = {}
+        for spec in fields(self):
+            value = getattr(self, spec.name)
+            is_unset = spec.type in (int, float) and value < spec.metadata["least"]
+            if spec.name not in ("out", "stop_after"):
+                config[spec.name] = None if is_unset else value
+        return config

@@ -42,7 +42,8 @@ def make_steps(
             # A micro-batch gets the same dropout on whichever rank it lands.
             for device, number in zip(workload.world.devices, on_each_device):
                 _generator(device).manual_seed(sampler.dropout_seed(step, number))
-            # Among many ranks, rank 0's BatchNorm learns from one micro-batch. So must a lone one.
+            # Only the first micro-batch may update BatchNorm's statistics, or they would depend
+            # on the number of ranks.
             with unchanged(statistics if on_each_device[0] != passes[0, 0] else []):
                 yield batch
 

@@ -1,10 +1,68 @@
-"""Refuses a PyTorch that is too old, before an import fails with a puzzle."""
+"""Every private torch API and version workaround that the book relies on, each with its reason.
+
+When a new torch breaks the book, look here first.
+"""
 
 import sys
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from typing import Any
 
 import torch
 
+# This comes before the other imports, which would fail with a puzzling error on an old torch.
 # Only the first two numbers count: a vendor's 2.8.0a0 is 2.8.
 if tuple(int(part) for part in torch.__version__.split(".")[:2]) < (2, 8):
     print(f"error: torch-ladder needs torch 2.8 or later, not {torch.__version__}", file=sys.stderr)
     sys.exit(2)
+
+import torch.distributed as dist
+from torch import nn
+from torch._subclasses import fake_tensor
+from torch.nn.modules import batchnorm
+from torch.utils import _python_dispatch, _pytree
+
+# BatchNorm1d, 2d, 3d and SyncBatchNorm have no public base class.
+BatchNorm = batchnorm._BatchNorm
+
+# torch has no public way to walk nested tuples, lists and dicts of tensors.
+tree_leaves = _pytree.tree_leaves
+
+# `ladder plan` watches every operation of a pass over tensors that have sizes but no data.
+FakeTensorMode = fake_tensor.FakeTensorMode
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+
+
+def weights_replaced(
+    model: nn.Module, weights: dict[str, torch.Tensor]
+) -> AbstractContextManager[None]:
+    """Like torch.func.functional_call, which lasts one forward pass, but for backward too."""
+    return nn.utils.stateless._reparametrize_module(model, weights, tie_weights=True)
+
+
+def average_by_summing(model: nn.Module) -> None:
+    """When FSDP asks torch 2.8's gloo for an average, gloo silently returns the sum."""
+    from torch.distributed.fsdp import FSDPModule
+
+    for layer in model.modules():
+        if isinstance(layer, FSDPModule):
+            layer.set_force_sum_reduction_for_comms(True)
+
+
+def process_groups() -> list[dist.ProcessGroup]:
+    """All groups made so far, including those that a device mesh made for itself."""
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    """Older versions have only the private function."""
+    function = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+    function(timeout, group)
+
+
+def collectives_entered(group: Any) -> int:
+    """How many collectives this rank has begun in the group. A stuck rank has the fewest."""
+    try:
+        return group._get_sequence_number_for_group()
+    except RuntimeError:  # not every back end counts them
+        return 0

@@ -1,8 +1,5 @@
 """A workload is what is trained: data, model and loss. The chapters are how."""
 
-import importlib
-import runpy
-import signal
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -14,10 +11,9 @@ from torch import nn
 
 from common.errors import BadInput
 from common.layers import repeated_blocks
-from common.runtime import signals
+from common.runtime.shards import save_state_dict
 from common.sampling import Pick, Sampler
 from common.settings import Settings
-from common.workloads.llm.weights import save_state_dict
 from common.world import World
 
 Batch = dict[str, torch.Tensor]  # on the device, with a row for each sample
@@ -119,33 +115,3 @@ class Workload(ABC):
         """This rank's held-out batches, each with its weight: 1, or 0 for a filler."""
         picks, weights = zip(*self.sampler().evaluation(self.val_size))
         return zip(self.load("val", picks), weights)
-
-
-def load_workload(cfg: Settings, world: World) -> Workload:
-    """Prepare the data, and settle what cfg left to the workload."""
-    workload = workload_class(cfg.workload)(cfg, world)
-    workload.sampler()  # refuses sizes that do not divide, before any model is built
-    signals.listen(signal.SIGTERM)  # preparation loses nothing by a kill; now a stop must wait
-    torch.manual_seed(cfg.seed)  # every rank goes on to build the same first weights
-    return workload
-
-
-def workload_class(name: str) -> type[Workload]:
-    if name == "images":
-        return importlib.import_module("common.images").Images
-    if name == "llm":
-        return importlib.import_module("common.llm").LLM
-    if name.endswith(".py") and Path(name).is_file():
-        names = runpy.run_path(name, run_name="workload")
-    else:
-        raise BadInput(f"--workload must be images, llm or a .py file that exists, not {name!r}")
-    found = [
-        value
-        for value in names.values()
-        if isinstance(value, type)
-        and issubclass(value, Workload)
-        and value.__module__ == names["__name__"]
-    ]
-    if len(found) != 1:
-        raise BadInput(f"{name} must define one subclass of common.Workload, not {len(found)}")
-    return found[0]

@@ -14,7 +14,8 @@ from common.runtime.console import say
 from common.runtime.launcher import Launch, cores_per_rank, find_launch, meeting_point
 from common.settings import Settings
 
-GRACE_SECONDS = 30  # NCCL's timeout aborts without naming anyone, so the watchdog must come first
+# NCCL's timeout aborts without naming the stuck rank, so it must come later than our watchdog's.
+GRACE_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,15 @@ class World:
     def gpu(self) -> torch.device | None:
         return self.device if self.device.type == "cuda" else None
 
+    @property
+    def gpus(self) -> tuple[torch.device, ...]:
+        return self.devices if self.gpu else ()
+
     def put(self, tensor: torch.Tensor) -> torch.Tensor:
         """Copy to the device. From pinned memory the copy is queued, and the CPU does not wait."""
-        return (tensor.pin_memory() if self.gpu else tensor).to(self.device, non_blocking=True)
+        if self.gpu:
+            tensor = tensor.pin_memory()
+        return tensor.to(self.device, non_blocking=True)
 
 
 def find_world(cfg: Settings, *, distributed: bool = False, all_gpus: bool = False) -> World:

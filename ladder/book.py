@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ladder.errors import Refusal
+from common.errors import BadInput
 
 PACKAGES = Path(__file__).resolve().parent.parent
 # In a checkout the chapters lie beside this package. A wheel carries them in a folder of their own.
@@ -17,15 +17,15 @@ ROOT = PACKAGES if (PACKAGES / "slurm" / "job.sh").is_file() else PACKAGES / "la
 def chapters() -> list[Path]:
     if found := sorted(path.parent for path in ROOT.glob("0[1-6]_*/train.py")):
         return found
-    raise Refusal(f"this command needs the book's chapters, and {ROOT} has none")
+    raise BadInput(f"this command needs the book's chapters, and {ROOT} has none")
 
 
 def command(script: Path, ranks: int | None, arguments: Sequence[object]) -> list[str]:
     """Run a script as one plain process or, given a number of ranks, under torchrun."""
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", ranks]
-    return [
-        str(word) for word in (sys.executable, *(torchrun if ranks else []), script, *arguments)
-    ]
+    launcher: list[object] = [sys.executable]
+    if ranks:
+        launcher += ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", ranks]
+    return [str(word) for word in (*launcher, script, *arguments)]
 
 
 def first_gpus(count: int) -> dict[str, str]:
@@ -51,9 +51,9 @@ def last_words(log: Path) -> str:
 
 def new_folder(asked: str | None, name: str) -> Path:
     """Where a study goes. It never writes among earlier results."""
-    from common.runtime.folder import runs_root  # here, as `ladder cluster` needs no torch
+    from common.runtime.folder import runs_root  # here, so that `ladder cluster` starts quickly
 
     folder = Path(asked) if asked else runs_root() / time.strftime(f"{name}-%Y%m%d-%H%M%S")
     if folder.exists() and any(folder.iterdir()):
-        raise Refusal(f"{folder} is not empty. Choose another --out.")
+        raise BadInput(f"{folder} is not empty. Choose another --out.")
     return folder

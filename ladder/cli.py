@@ -4,7 +4,7 @@ import argparse
 import importlib
 import sys
 
-from ladder.errors import Refusal
+from common.errors import Failure
 
 COMMANDS = {
     "tour": "climb the chapters on this machine, and check that they agree",
@@ -37,7 +37,9 @@ def main() -> None:
     )
     try:
         sys.exit(module.main(own, sys.argv[2:]))
-    except (Refusal, OSError) as error:
+    except Failure as failure:
+        own.exit(failure.exit_code, f"error: {failure}\n")
+    except OSError as error:
         own.exit(2, f"error: {error}\n")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -22,8 +22,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from common.errors import BadInput
 from ladder import book
-from ladder.errors import Refusal
 
 HERE = Path(__file__).resolve().parent
 PROGRAMS = ("slurmctld", "slurmd", "sbatch", "ip", "unshare", "nsenter")
@@ -45,9 +45,9 @@ def home() -> Path:
     default = Path(tempfile.gettempdir(), f"ladder-cluster-{os.getuid()}")
     folder = Path(os.environ.get("LADDER_CLUSTER_DIR") or default).absolute()
     if folder.is_symlink() or (folder.exists() and folder.stat().st_uid != os.getuid()):
-        raise Refusal(f"{folder} is not yours. Set LADDER_CLUSTER_DIR to a new folder.")
+        raise BadInput(f"{folder} is not yours. Set LADDER_CLUSTER_DIR to a new folder.")
     if folder.exists() and any(folder.iterdir()) and not (folder / "boot.log").exists():
-        raise Refusal(f"{folder} holds other files. Set LADDER_CLUSTER_DIR to a new folder.")
+        raise BadInput(f"{folder} holds other files. Set LADDER_CLUSTER_DIR to a new folder.")
     return folder
 
 
@@ -63,13 +63,13 @@ def first_process() -> int | None:
 
 def check_machine() -> None:
     if absent := [name for name in PROGRAMS if not shutil.which(name, path=PATH)]:
-        raise Refusal(
+        raise BadInput(
             f"the practice cluster needs Linux, and {', '.join(absent)}. On Debian or Ubuntu, also "
             "under WSL: sudo apt install slurmctld slurmd slurm-client iproute2 util-linux"
         )
     trial = subprocess.run([*UNSHARE.split(), "true"], capture_output=True, text=True)
     if trial.returncode:
-        raise Refusal(
+        raise BadInput(
             f"the practice cluster needs user namespaces ({trial.stderr.strip()}). To allow them: "
             "sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0 on Ubuntu, or "
             "kernel.unprivileged_userns_clone=1 on Debian. Most containers cannot have them."
@@ -79,7 +79,7 @@ def check_machine() -> None:
 def up(nodes: int) -> None:
     folder = home()
     if len(os.fsencode(folder)) > LONGEST_HOME:
-        raise Refusal(
+        raise BadInput(
             f"{folder} is too long a path for Slurm's sockets, so no job would start. "
             f"Set LADDER_CLUSTER_DIR to one of at most {LONGEST_HOME} bytes."
         )
@@ -118,7 +118,7 @@ def up(nodes: int) -> None:
         time.sleep(0.1)
     said = "".join(log.read_text()[-1000:] for log in sorted(folder.glob("*.log")))
     down()
-    raise Refusal(f"the practice cluster did not start:\n{said}")
+    raise BadInput(f"the practice cluster did not start:\n{said}")
 
 
 def down() -> None:
@@ -168,7 +168,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 
     was_up = first_process() is not None
     if was_up and args.nodes and args.nodes != len(list(home().glob("spool/*"))):
-        raise Refusal("a cluster of another size is up. First: ladder cluster down")
+        raise BadInput("a cluster of another size is up. First: ladder cluster down")
     if not was_up:
         up(args.nodes or 2)
     if args.action == "up":

@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from ladder.errors import Refusal
+from common.errors import BadInput
 from ladder.runs import RunRecord, read_run
 
 
@@ -25,7 +25,7 @@ class Comparison:
 def compare(first: RunRecord, other: RunRecord, tolerance: float | None = None) -> Comparison:
     shared = first.curves.get("loss", {}).keys() & other.curves.get("loss", {}).keys()
     if not shared:
-        raise Refusal(f"{first.name} and {other.name} have logged the loss of no step in common")
+        raise BadInput(f"{first.name} and {other.name} have logged the loss of no step in common")
     exact = all(run.summary.get("precision") == "fp64" for run in (first, other))
     metrics = ("loss", "grad_norm", "val_loss") if exact or tolerance is not None else ("loss",)
     if tolerance is None:

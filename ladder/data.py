@@ -15,7 +15,7 @@ from pathlib import Path
 
 import common
 from common.runtime.listing import visible_files
-from common.workload import workload_class
+from common.workloads import workload_class
 from common.workloads.images import pictures
 from common.workloads.llm.model import TOY_LLAMA
 from common.workloads.splitting import VAL_NAMES

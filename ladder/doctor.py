@@ -23,7 +23,7 @@ from common.errors import Failure
 from common.runtime.console import say
 from common.runtime.folder import runs_root
 from common.runtime.team import Team
-from common.workload import workload_class
+from common.workloads import workload_class
 from common.world import why_no_gpu
 from ladder.data import read_job
 
@@ -111,7 +111,7 @@ def check_output(cfg: common.Settings, team: Team) -> str:
             f"the nodes do not see the same {folder}, so checkpoints would be incomplete. Set "
             "LADDER_SCRATCH to a shared file system."
         )
-    return f"{folder} is writable" + " and shared" * (team.size > 1)
+    return f"{folder} is writable and shared" if team.size > 1 else f"{folder} is writable"
 
 
 def passes(name: str, check: Callable[[], str], team: Team) -> bool:

@@ -10,12 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from common import Settings, recompute_activations
 from common.layers import repeated_blocks
+from common.torch_compat import FakeTensorMode, TorchDispatchMode, tree_leaves, weights_replaced
 from common.workloads.llm.model import build_model
 from common.workloads.llm.weights import weights_on_meta
 from common.workloads.llm.workload import next_token_loss
@@ -39,7 +37,7 @@ class Sizes:
 
 
 class PeakBytes(TorchDispatchMode):
-    """Follows each tensor that is made in here from its birth to its death."""
+    """Follows each tensor that is made in here until it is freed."""
 
     def __init__(self, existing: list[torch.Tensor]) -> None:
         super().__init__()
@@ -68,8 +66,9 @@ def trace(config: Any, cfg: Settings, layers: int, *, sharded: bool) -> int:
     config.num_hidden_layers = layers
     with weights_on_meta():
         model = build_model(config, cfg)
-    for block in repeated_blocks(model) * cfg.activation_checkpointing:
-        recompute_activations(block)
+    if cfg.activation_checkpointing:
+        for block in repeated_blocks(model):
+            recompute_activations(block)
     with FakeTensorMode(allow_non_fake_inputs=True):
         fakes = {}
         for name, weight in model.named_parameters():
@@ -80,9 +79,8 @@ def trace(config: Any, cfg: Settings, layers: int, *, sharded: bool) -> int:
         tokens = torch.zeros(cfg.micro_batch_size, cfg.seq_len, dtype=torch.long)
         batch = dict.fromkeys(["inputs", "targets", "positions"], tokens)
         existing = [t for w in fakes.values() for t in (w, w.grad) if t is not None]
-        # Backward needs the fakes too, so functional_call, which lasts one forward, will not do.
         with (
-            torch.nn.utils.stateless._reparametrize_module(model, fakes, True),
+            weights_replaced(model, fakes),
             PeakBytes(existing) as used,
         ):
             with torch.autocast("cpu", cfg.compute_dtype, enabled=cfg.mixed_precision):
@@ -127,7 +125,7 @@ class Estimate:
         """The activations have gone by the time that FSDP reduces the embeddings' gradients."""
         wide, narrow = self.cfg.weight_dtype.itemsize, self.cfg.compute_dtype.itemsize
         root = self.weights.trained - self.layers * self.block.trained
-        return self.sharded * (narrow + 2 * wide) * root
+        return (narrow + 2 * wide) * root if self.sharded else 0
 
     def checkpoint(self) -> int:
         return 3 * self.cfg.weight_dtype.itemsize * self.weights.trained

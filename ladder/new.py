@@ -7,8 +7,8 @@ import argparse
 import shutil
 from pathlib import Path
 
+from common.errors import BadInput
 from ladder import book
-from ladder.errors import Refusal
 
 LESSONS = {"README.md", "hello.sbatch", "speedups.py", "by_hand.py", "minimal.py", "traps.py"}
 CLUTTER = shutil.ignore_patterns("__pycache__", ".*", "template")
@@ -36,14 +36,16 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     chapters, asked = book.chapters(), args.chapter.rstrip("/").zfill(2)
     chapter = next((path for path in chapters if asked in (path.name, path.name[:2])), None)
     if chapter is None:
-        raise Refusal(f"{args.chapter} is none of {', '.join(path.name for path in chapters)}")
+        raise BadInput(f"{args.chapter} is none of {', '.join(path.name for path in chapters)}")
 
     wanted = sources(chapter)
     if any(args.folder.resolve().is_relative_to(source) for source in wanted.values()):
-        raise Refusal(f"{args.folder} lies inside what would be copied. Choose another folder.")
+        raise BadInput(f"{args.folder} lies inside what would be copied. Choose another folder.")
     present = {path.name for path in args.folder.iterdir()} if args.folder.exists() else set()
     if taken := present & wanted.keys():
-        raise Refusal(f"{args.folder} has {', '.join(sorted(taken))} already. Nothing was written.")
+        raise BadInput(
+            f"{args.folder} has {', '.join(sorted(taken))} already. Nothing was written."
+        )
 
     args.folder.mkdir(parents=True, exist_ok=True)
     for name, source in wanted.items():

@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from common import Settings
-from common.errors import Failure, require
+from common.errors import BadInput, require
 from common.settings import DTYPES
 from common.workloads.llm import hub
 from common.workloads.llm.model import TOY_LLAMA
-from ladder.errors import Refusal
 from ladder.memory_model import Estimate
 from ladder.table import as_text
 
@@ -47,7 +46,7 @@ def read_architecture(name: str) -> Any:
     try:
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise Refusal(
+        raise BadInput(
             f"cannot read the config.json of {name}: {str(error).splitlines()[0]}"
         ) from None
 
@@ -89,7 +88,7 @@ def make_plan(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def label(setup: dict[str, Any]) -> str:
-    recompute = ", activation checkpointing" * setup["activation_checkpointing"]
+    recompute = ", activation checkpointing" if setup["activation_checkpointing"] else ""
     return f"{'LoRA' if setup['lora_rank'] else 'full'}, {setup['strategy'].upper()}{recompute}"
 
 
@@ -127,7 +126,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
             parser.error(f"--{name.replace('_', '-')} must be above zero, and below 2**24")
     try:
         plan = make_plan(args)
-    except (Failure, ValueError) as error:
-        raise Refusal(str(error)) from None
+    except ValueError as error:
+        raise BadInput(str(error)) from None
     print(json.dumps(plan, indent=2) if args.json else describe(plan))
     return 0

@@ -12,10 +12,10 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from common.errors import BadInput
 from common.runtime import cache
 from common.runtime.launcher import Launch, cores_per_rank
 from common.workloads.images import shapes
-from ladder.errors import Refusal
 
 RECIPE = ".pseudo.json"
 CHUNK = 256
@@ -51,13 +51,17 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     recipe |= {"classes": args.num_classes, "size": args.image_size}
     ours = (folder / RECIPE).is_file()
     if folder.exists() and not ours and any(folder.iterdir()):
-        raise Refusal(f"{folder} holds files that this command did not make. Choose another --out.")
+        raise BadInput(
+            f"{folder} holds files that this command did not make. Choose another --out."
+        )
     if not ours or (folder / RECIPE).read_text() != json.dumps(recipe):
         unfinished = folder.with_name(f".{folder.name}.{os.getpid()}")
         try:
             with ProcessPoolExecutor(cores_per_rank(os.environ, Launch())) as pool:
                 list(
-                    pool.map(partial(write_chunk, unfinished, recipe), range(0, args.num_images, CHUNK))
+                    pool.map(
+                        partial(write_chunk, unfinished, recipe), range(0, args.num_images, CHUNK)
+                    )
                 )
             (unfinished / RECIPE).write_text(json.dumps(recipe))
             folder.mkdir(exist_ok=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ladder.errors import Refusal
+from common.errors import BadInput
 
 
 @dataclass
@@ -19,7 +19,7 @@ class RunRecord:
 def read_run(folder: Path, name: str = "") -> RunRecord:
     path = folder / "metrics.jsonl"
     if not path.is_file():
-        raise Refusal(f"{folder} is not a run folder: it has no metrics.jsonl")
+        raise BadInput(f"{folder} is not a run folder: it has no metrics.jsonl")
     curves: dict[str, dict[int, float]] = {}
     lines = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
     for number, line in enumerate(lines, start=1):
@@ -28,7 +28,7 @@ def read_run(folder: Path, name: str = "") -> RunRecord:
             step = int(values.pop("step"))
         except (ValueError, KeyError, TypeError, AttributeError):
             if line.strip() and number < len(lines):  # a live run may be writing the last one
-                raise Refusal(
+                raise BadInput(
                     f"{path}, line {number}: expected a JSON object with a step"
                 ) from None
             continue
@@ -42,4 +42,4 @@ def _summary(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
     except (ValueError, TypeError):
-        raise Refusal(f"{path} is not a JSON object") from None
+        raise BadInput(f"{path} is not a JSON object") from None

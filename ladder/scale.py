@@ -14,6 +14,7 @@ Exits 1 if a point failed.
 """
 
 import argparse
+import math
 import re
 import shlex
 import sys
@@ -21,10 +22,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import BadInput, read_settings
-from common.workload import workload_class
+from common.errors import BadInput
 from ladder import book
-from ladder.errors import Refusal
+from ladder.probe import Script, probe
 from ladder.runs import read_run
 from ladder.scale_report import Point, write_study
 
@@ -35,10 +35,7 @@ class Variant:
     script: Path
     flags: list[str]
     env: dict[str, str]
-
-    @property
-    def one_process(self) -> bool:
-        return "init_process_group" not in self.script.read_text()
+    kind: Script
 
 
 def read_variant(text: str, script: str, flags: list[str]) -> Variant:
@@ -46,7 +43,7 @@ def read_variant(text: str, script: str, flags: list[str]) -> Variant:
     try:
         words = shlex.split(rest)
     except ValueError as error:
-        raise Refusal(f"--variant {text}: {error}") from None
+        raise BadInput(f"--variant {text}: {error}") from None
     env: dict[str, str] = {}
     while words and re.fullmatch(r"[A-Z_]+=.*", words[0]):
         variable, _, value = words.pop(0).partition("=")
@@ -54,31 +51,27 @@ def read_variant(text: str, script: str, flags: list[str]) -> Variant:
     if words and words[0].endswith(".py"):
         script = words.pop(0)
     if not re.fullmatch(r"\w[\w.-]*", name):
-        raise Refusal(f"--variant {text}: begin with a name of letters and digits, then =")
+        raise BadInput(f"--variant {text}: begin with a name of letters and digits, then =")
     if not Path(script).is_file():
-        raise Refusal(f"there is no script {script}")
-    return Variant(name, Path(script), [*flags, *words], env)
+        raise BadInput(f"there is no script {script}")
+    flags = [*flags, *words]
+    return Variant(name, Path(script), flags, env, probe(Path(script), flags, env))
 
 
 def point_flags(variant: Variant, ranks: int, mode: str) -> list[object]:
-    fsdp = "fully_shard" in variant.script.read_text()
-    try:
-        cfg = read_settings(variant.flags, workload="llm" if fsdp else "images", sharded=fsdp)
-        batch = cfg.batch_size or workload_class(cfg.workload).defaults["batch_size"]
-    except BadInput as error:
-        raise Refusal(str(error)) from None
-    length = [] if cfg.steps or cfg.epochs else ["--steps", 50]
-    return [*variant.flags, *length, "--batch-size", batch * (ranks if mode == "weak" else 1)]
+    length = [] if variant.kind.has_length else ["--steps", 50]
+    batch_size = variant.kind.batch_size * ranks if mode == "weak" else variant.kind.batch_size
+    return [*variant.flags, *length, "--batch-size", batch_size]
 
 
 def sbatch_command(variant: Variant, ranks: int, per_node: int, log: Path) -> list[object]:
-    nodes, gpus = -(-ranks // per_node), min(ranks, per_node)
+    nodes, gpus = math.ceil(ranks / per_node), min(ranks, per_node)
     options = [
         f"--nodes={nodes}",
         f"--gpus-per-node={gpus}",
         f"--output={str(log).replace('%', '%%')}",
     ]
-    options.append(f"--ntasks-per-node={1 if variant.one_process else gpus}")
+    options.append(f"--ntasks-per-node={gpus if variant.kind.distributed else 1}")
     # Through bash, for the sbatch function of a site profile that names a GPU type.
     sbatch = ["bash", "-c", 'sbatch "$@"', "sbatch", "--wait"]
     return [*sbatch, *options, variant.script.with_suffix(".sbatch")]
@@ -88,12 +81,12 @@ def measure(variant: Variant, ranks: int, args: argparse.Namespace, folder: Path
     out = folder.absolute() / f"{variant.name}-{ranks}"
     log, env = out.with_name(f"{out.name}.log"), dict(variant.env)
     flags = [*point_flags(variant, ranks, args.mode), "--out", out]
-    if args.slurm and variant.one_process and ranks > args.gpus_per_node:
+    if args.slurm and not variant.kind.distributed and ranks > args.gpus_per_node:
         return Point(variant.name, ranks, failure="one process cannot use a second node")
     if args.slurm:
         words = [str(w) for w in (*sbatch_command(variant, ranks, args.gpus_per_node, log), *flags)]
     else:
-        words = book.command(variant.script, None if variant.one_process else ranks, flags)
+        words = book.command(variant.script, ranks if variant.kind.distributed else None, flags)
         # One core a rank at every size, or one rank would use them all and leave nothing to gain.
         env = {"OMP_NUM_THREADS": "1", **book.first_gpus(ranks), **env}
     print(f"{variant.name}: {ranks} rank(s)", file=sys.stderr, flush=True)
@@ -114,7 +107,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--out", metavar="DIR")
     parser.add_argument("script", nargs=argparse.REMAINDER, metavar="-- SCRIPT ARGS")
     args = parser.parse_args(argv)
-    words = args.script[args.script[:1] == ["--"] :]
+    words = args.script[1:] if args.script[:1] == ["--"] else args.script
     if not words or not re.fullmatch(r"[1-9]\d*(,[1-9]\d*)*", args.ranks) or args.gpus_per_node < 1:
         parser.error("expected, for instance: --ranks 1,2,4 -- 04_ddp/train.py")
     sizes = sorted({int(size) for size in args.ranks.split(",")})

@@ -9,8 +9,15 @@ from ladder import page
 from ladder.table import as_text, cell
 
 WORTH_IT = 0.7  # the least efficiency at which more GPUs still pay
-STYLES = {"variant": "", "ranks": "", "status": "", "samples_per_s": ",.1f", "speed_up": ".2f"}
-STYLES |= {"efficiency": ".0%", "gpu_hours_per_million": ".3g"}
+STYLES = {
+    "variant": "",
+    "ranks": "",
+    "status": "",
+    "samples_per_s": ",.1f",
+    "speed_up": ".2f",
+    "efficiency": ".0%",
+    "gpu_hours_per_million": ".3g",
+}
 
 
 @dataclass
@@ -52,7 +59,8 @@ def write_study(points: list[Point], mode: str, folder: Path) -> str:
     }
     hardware = ", ".join(sorted({point.hardware for point in points if point.hardware}))
     notes = [f"{mode.capitalize()} scaling on: {hardware or 'nothing'}."]
-    notes += ["On a CPU, GPU-hours are the hours of a rank."] * (hardware == "CPU")
+    if hardware == "CPU":
+        notes.append("On a CPU, GPU-hours are the hours of a rank.")
     for name, own in ran.items():
         if own:
             largest = max(row["ranks"] for row in own if row["efficiency"] >= WORTH_IT)
@@ -66,8 +74,8 @@ def write_study(points: list[Point], mode: str, folder: Path) -> str:
         "samples_per_s": "Samples a second",
         "speed_up": "Speed-up",
         "efficiency": "Efficiency",
+        "gpu_hours_per_million": "GPU-hours for a million samples",
     }
-    titles["gpu_hours_per_million"] = "GPU-hours for a million samples"
     plots = [
         page.svg(
             page.figure(

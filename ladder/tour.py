@@ -14,9 +14,9 @@ from pathlib import Path
 
 import torch
 
+from common.errors import BadInput
 from ladder import book, page
 from ladder.compare import compare
-from ladder.errors import Refusal
 from ladder.report import plots
 from ladder.runs import RunRecord, read_run
 from ladder.table import as_text, cell
@@ -52,7 +52,7 @@ class Pass:
         if not book.run_logged(
             book.command(book.ROOT / chapter / "train.py", ranks, flags), log, env
         ):
-            raise Refusal(f"{chapter} failed. From {log}:\n{book.last_words(log)}")
+            raise BadInput(f"{chapter} failed. From {log}:\n{book.last_words(log)}")
         return log
 
 

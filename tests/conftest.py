@@ -85,14 +85,14 @@ def pretrained(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory):
+    from common.errors import BadInput
     from ladder.cluster import check_machine
-    from ladder.errors import Refusal
 
     from practice import Cluster
 
     try:
         check_machine()
-    except Refusal as refusal:
+    except BadInput as refusal:
         missing(refusal)
     made = Cluster(tmp_path_factory.mktemp("cluster"))
     made.manage("up")

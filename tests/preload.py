@@ -4,7 +4,11 @@ import contextlib
 import importlib
 
 for name in (
-    "common",
+    "common.command_line",
+    "common.images",
+    "common.llm",
+    "common.run",
+    "common.runtime.program",
     "helpers",
     "torch._dynamo",
     "torch.distributed.fsdp",

@@ -104,9 +104,7 @@ def test_a_data_parallel_replica_gives_the_models_loss(flags, jobs):
     model = workload.build()
     for block in workload.blocks(model):
         common.recompute_activations(block)
-    batch = next(
-        next(make_steps(workload, model, range(1, 2), Stopwatch(workload.world))).micro_batches
-    )
+    batch = next(next(make_steps(workload, model, range(1, 2), Stopwatch())).micro_batches)
     with ThreadPoolExecutor(1) as thread:
         loss = thread.submit(workload.loss, replicate(model), batch).result()
     assert loss == workload.loss(model, batch)

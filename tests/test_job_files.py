@@ -21,11 +21,11 @@ def test_shellcheck():
 
 
 def test_without_slurm_the_cluster_says_what_to_install(monkeypatch):
+    from common.errors import BadInput
     from ladder import cluster
-    from ladder.errors import Refusal
 
     monkeypatch.setattr(cluster, "PATH", "")
-    with pytest.raises(Refusal, match="apt install slurmctld"):
+    with pytest.raises(BadInput, match="apt install slurmctld"):
         cluster.check_machine()
 
 

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from common.performance.diagnosis import flops_per_sample
 from common.performance.profiler import communication_seconds
+from common.summary import flops_per_sample
 from ladder.scale_report import Point, write_study
 
 from helpers import LINE, ROOT, Job, distance, ladder, make_workload, needs, train
@@ -32,12 +32,11 @@ common.World.put = lambda *both: (time.sleep(0.3 * int(os.environ["RANK"])), put
 
 
 def test_warm_up_and_evaluation_are_left_out_of_the_rate(monkeypatch):
-    from common import World
     from common.performance import stopwatch
 
     now = [0.0]
     monkeypatch.setattr(stopwatch.time, "perf_counter", lambda: now[0])
-    clock = stopwatch.Stopwatch(World())
+    clock = stopwatch.Stopwatch()
     for seconds in 9, 9, 9, 2, 2:
         now[0] += seconds
         clock.count_step()

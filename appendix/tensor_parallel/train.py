@@ -58,7 +58,8 @@ def main() -> None:
 
     # Every rank runs this whole script. Here they meet, and wait until all have come.
     backend = "cpu:gloo,cuda:nccl" if world.gpu else "gloo"
-    dist.init_process_group(backend, timeout=world.timeout)  # no device_id, for torch 2.8
+    # We leave out device_id here, because torch 2.8 cannot make a grid if it is given.
+    dist.init_process_group(backend, timeout=world.timeout)
 
     # Neighbours, which share a node, split the products. FSDP shards across the teams.
     grid = init_device_mesh(device.type, (teams.size, parts), mesh_dim_names=("shard", "tensor"))
@@ -68,7 +69,7 @@ def main() -> None:
     torch.set_float32_matmul_precision("high" if world.gpu else "highest")  # TF32 tensor cores
 
     model = workload.build()  # if pretrained, on `meta`: shapes without data
-    # Gather weights in 16 bits, unless BatchNorm needs them whole. Add gradients up in 32.
+    # Weights are gathered in 16 bits, unless BatchNorm needs 32. Gradients are added up in 32.
     gather_dtype = None if common.has_batchnorm(model) else cfg.compute_dtype
     precision = MixedPrecisionPolicy(gather_dtype, cfg.weight_dtype, cast_forward_inputs=False)
     offload = CPUOffloadPolicy(pin_memory=bool(world.gpu)) if cfg.cpu_offload else OffloadPolicy()
@@ -110,7 +111,9 @@ def main() -> None:
         for step in run.steps():
             # Accumulation: each backward adds its micro-batch's share to the gradients.
             loss = torch.zeros((), dtype=cfg.weight_dtype, device=device)
-            for batch in step.micro_batches:  # no no_sync: it would keep whole gradients
+            # Unlike DDP, we reduce after every micro-batch. Waiting until the last one would make
+            # each rank hold the whole model's gradients.
+            for batch in step.micro_batches:
                 with autocast():
                     share = workload.loss(model, batch) / step.count
                 # The shares must be added up, but FSDP averages: undo its division.

@@ -1,1 +1,1 @@
-"""Measuring a run: its speed, its memory, and where its time goes."""
+"""Measuring a run: its speed, its memory, and where its time goes. It takes plain numbers."""

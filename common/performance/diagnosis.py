@@ -1,94 +1,81 @@
 """The last lines of a run: where the time went, and what to try next."""
 
 import re
-import socket
 import statistics
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
-from torch.utils.flop_counter import FlopCounterMode
+# Dense 16-bit TFLOP/s, from NVIDIA's data sheets. The first name that matches counts.
+PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100": 312,
+    "L40S": 362,
+    "V100-PCIE": 112,
+    "V100-SXM2": 125,
+}
 
-from common.performance.stopwatch import Stopwatch
-from common.runtime.team import Team
-from common.sampling import Pick
-from common.workload import Workload
 
-# Dense 16-bit TFLOP/s, by NVIDIA's data sheets. The first name that matches counts.
-PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989}
-PEAK_TFLOPS |= {"A100": 312, "L40S": 362, "V100-PCIE": 112, "V100-SXM2": 125}
+@dataclass(frozen=True)
+class RankTimes:
+    host: str
+    seconds: float
+    data_seconds: float  # waiting for batches
+    cpu_seconds: float  # of the training thread
 
 
-def flops_per_sample(workload: Workload) -> float | None:
-    """Matrix products and convolutions in a forward and backward pass, counted on `meta`.
+@dataclass(frozen=True)
+class Hardware:
+    gpu: str | None  # its name
+    devices: int  # over all ranks
+    mixed_precision: bool
 
-    Recomputation is left out, as MFU has it. None if the workload cannot run without data.
-    """
-    size = workload.cfg.micro_batch_size
-    batch = next(workload.load("val", [Pick(np.zeros(size, np.int64))]))
-    try:
-        with torch.device("meta"):
-            model = workload.build().to("meta", torch.float32)
-        on_meta = {
-            name: tensor.to("meta", torch.float32 if tensor.is_floating_point() else None)
-            for name, tensor in batch.items()
-        }
-        with FlopCounterMode(display=False) as counter:
-            workload.loss(model, on_meta).backward()
-    except Exception:  # a figure for interest must not fail a finished run
+    def peak_flops(self) -> float | None:
+        if self.gpu and self.mixed_precision and "MIG" not in self.gpu:
+            for name, tflops in PEAK_TFLOPS.items():
+                if re.search(rf"{name}\b", self.gpu):
+                    return tflops * 1e12 * self.devices
         return None
-    return counter.get_total_flops() / size
 
 
-def measure(
-    workload: Workload, clock: Stopwatch, team: Team, communication: float | None, *, hurried: bool
+def diagnose(
+    ranks: list[RankTimes], hardware: Hardware, flops_per_s: float | None, talking: float | None
 ) -> dict[str, Any]:
-    """Fields for summary.json."""
-    totals, cfg, world = clock.totals(), workload.cfg, workload.world
-    if not totals:
-        return {}
-    ranks = team.all_gather((totals["data"], totals["busy"], socket.gethostname()))
-    # In step with each other, all ranks take equally long. The slowest is the one that spends the
-    # most of that time on its own data and work, and the least waiting for the others.
-    # A CPU that waits for a GPU spins and looks busy, so there only the wait for data can tell.
-    own = [data + (0 if world.gpu else busy) for data, busy, _ in ranks]
-    slowest = own.index(max(own))
-    each = None if hurried else team.on_rank_zero(lambda: flops_per_sample(workload))
-    flops = each and each * cfg.batch_size * clock.rate()
-    card = torch.cuda.get_device_name(world.gpu) if world.gpu and cfg.mixed_precision else ""
-    peak = next(
-        (
-            tflops * 1e12
-            for name, tflops in PEAK_TFLOPS.items()
-            if re.search(rf"{name}\b(?!.*MIG)", card)
-        ),
-        None,
-    )
-    data_share = min(1.0, max(data for data, _, _ in ranks) / totals["seconds"])
+    """Fields for summary.json. `talking` is the share of the time spent in collectives."""
+    # Ranks wait for each other, so all take equally long. The slowest is the one that spends most
+    # of that time on its own data and work. A CPU that waits for a GPU spins and looks busy, so
+    # with GPUs only the wait for data tells the ranks apart.
+    own_seconds = [rank.data_seconds + (0 if hardware.gpu else rank.cpu_seconds) for rank in ranks]
+    slowest = own_seconds.index(max(own_seconds))
+    seconds = ranks[0].seconds
+    data_share = min(1.0, max(rank.data_seconds for rank in ranks) / seconds)
+    peak = hardware.peak_flops()
     found = {
         "data_wait_share": data_share,
         "compute_share": 1 - data_share,
-        "communication_share": communication,
+        "communication_share": talking,
         "slowest_rank": slowest,
-        "slowest_host": ranks[slowest][2] if team.size > 1 else None,
-        "flops_per_s": flops,
-        "mfu": flops / (peak * world.size * len(world.devices)) if flops and peak else None,
+        "slowest_host": ranks[slowest].host if len(ranks) > 1 else None,
+        "flops_per_s": flops_per_s,
+        "mfu": flops_per_s / peak if flops_per_s and peak else None,
     }
-    straggles = team.size > 1 and max(own) - statistics.median_low(own) > 0.2 * totals["seconds"]
-    return found | {"advice": advise(found, workload, straggles=straggles)}
+    has_straggler = max(own_seconds) - statistics.median_low(own_seconds) > 0.2 * seconds
+    return found | {"advice": advise(found, hardware, has_straggler=has_straggler)}
 
 
-def advise(found: dict[str, Any], workload: Workload, *, straggles: bool) -> str:
-    cfg = workload.cfg
-    if straggles:
+def advise(found: dict[str, Any], hardware: Hardware, *, has_straggler: bool) -> str:
+    if has_straggler:
         return f"rank {found['slowest_rank']} holds the others up: check its cores and disk."
     if found["data_wait_share"] > 0.2:
         return "the loader is slow: try more --workers and cores, --loader dali, or LADDER_STAGE."
     if (found["communication_share"] or 0) > 0.3:
         return "the ranks talk a lot: try a larger --batch-size, or fewer nodes."
-    if not workload.world.gpu:
+    if not hardware.gpu:
         return "the CPU is the limit, as it should be in a rehearsal."
-    if not cfg.mixed_precision:
+    if not hardware.mixed_precision:
         return "16 bits would be faster: try --precision auto."
     if found["mfu"] is None:
         return "the loader keeps up. Try a larger --micro-batch-size, --compile, then --profile."
@@ -98,13 +85,15 @@ def advise(found: dict[str, Any], workload: Workload, *, straggles: bool) -> str
 
 
 def describe(found: dict[str, Any]) -> str:
-    parts = ["{data_wait_share:.0%} waiting for data, {compute_share:.0%} computing"]
+    parts = [
+        f"{found['data_wait_share']:.0%} waiting for data, {found['compute_share']:.0%} computing"
+    ]
     if found["communication_share"] is not None:
-        parts.append("communicating during {communication_share:.0%}")
+        parts.append(f"communicating during {found['communication_share']:.0%}")
     if found["slowest_host"]:
-        parts.append("slowest: rank {slowest_rank} on {slowest_host}")
+        parts.append(f"slowest: rank {found['slowest_rank']} on {found['slowest_host']}")
     if found["flops_per_s"]:
         parts.append(f"{found['flops_per_s'] / 1e12:.3g} TFLOP/s")
     if found["mfu"]:
-        parts.append("MFU {mfu:.1%}")
-    return ("Time: " + "; ".join(parts) + "\nAdvice: {advice}").format(**found)
+        parts.append(f"MFU {found['mfu']:.1%}")
+    return f"Time: {'; '.join(parts)}\nAdvice: {found['advice']}"

@@ -8,26 +8,25 @@ import torch
 
 from common.performance.stopwatch import WARM_UP_STEPS, Stopwatch
 from common.runtime.console import say
-from common.world import World
 
 TRACED_STEPS = 3
 
 
 class Profiler:
-    def __init__(self, folder: Path, world: World) -> None:
-        self.path = folder / f"rank-{world.rank}.json"
+    def __init__(self, folder: Path, rank: int) -> None:
+        self.path = folder / f"rank-{rank}.json"
         self.recording: torch.profiler.profile | None = None
-        self.left = TRACED_STEPS
+        self.steps_left = TRACED_STEPS
         self.communication_share: float | None = None
 
-    def after_step(self, clock: Stopwatch, *, pause: bool) -> None:
-        """Trace the first steps after the warm-up. `pause`: an evaluation comes next."""
+    def after_step(self, clock: Stopwatch, *, evaluates: bool) -> None:
+        """Trace the first steps after the warm-up. The trace ends before an evaluation."""
         if self.recording:
-            self.left -= 1
-            if pause or not self.left:
+            self.steps_left -= 1
+            if evaluates or not self.steps_left:
                 with clock.excluded():
                     self._stop()
-        elif self.left and clock.steps >= WARM_UP_STEPS and not pause:
+        elif self.steps_left and clock.steps >= WARM_UP_STEPS and not evaluates:
             with clock.excluded():
                 self.recording = torch.profiler.profile()
                 self.recording.start()
@@ -39,7 +38,7 @@ class Profiler:
         self.recording.stop()
         self.path.parent.mkdir(exist_ok=True)
         self.recording.export_chrome_trace(str(self.path))
-        self.recording, self.left = None, 0
+        self.recording, self.steps_left = None, 0
         events = json.loads(self.path.read_bytes())["traceEvents"]
         self.communication_share = min(1.0, communication_seconds(events) / seconds)
 
@@ -47,7 +46,7 @@ class Profiler:
         """The share of the traced time in which a collective was under way."""
         if self.recording:
             self._stop()
-        elif self.left:
+        elif self.steps_left:
             say(f"No trace: --profile needs over {WARM_UP_STEPS} steps, not all with an evaluation")
         return self.communication_share
 

@@ -1,63 +1,71 @@
-"""Timing a loop whose work is queued, not done, when Python moves on."""
+"""Timing a training loop. A GPU may still be working when Python has moved on."""
 
 import resource
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
-
-from common.world import World
 
 WARM_UP_STEPS = 3  # these choose kernels, compile and allocate, and say nothing about the rest
 
 
 class Stopwatch:
-    """The clock is read only where the loop waits for the GPU anyway: to log, save or evaluate."""
+    """Reading the clock waits for the GPUs, so it is read only to log, save or evaluate."""
 
-    def __init__(self, world: World) -> None:
-        self.world = world
-        self.train_seconds = 0.0  # the loop, less evaluation
+    def __init__(self, gpus: Sequence[torch.device] = ()) -> None:
+        self.gpus = gpus
+        self.train_seconds = 0.0  # the whole loop, except for evaluation
         self.steps = 0
         self.data_seconds = 0.0  # spent waiting for batches
-        self._mark = self._read()
-        self._warm_up, self._steady, self._recent = Counter[str](), Counter[str](), Counter[str]()
+        self._last_reading = self._read()
         self._last_rate = 0.0
+        # Each of these adds up laps.
+        self._warm_up: Counter[str] = Counter()
+        self._steady: Counter[str] = Counter()
+        self._recent: Counter[str] = Counter()
 
     def _read(self) -> dict[str, float]:
-        clocks = {"seconds": time.perf_counter(), "busy": time.thread_time()}
-        return clocks | {"steps": self.steps, "data": self.data_seconds}
+        return {
+            "seconds": time.perf_counter(),
+            "cpu_seconds": time.thread_time(),
+            "data_seconds": self.data_seconds,
+            "steps": self.steps,
+        }
 
     def count_step(self) -> None:
         self.steps += 1
         if self.steps == WARM_UP_STEPS:
-            self.recent_rate()
+            self.recent_rate()  # ends the warm-up's last lap
 
     def lap(self) -> float:
         """Seconds since the last lap. If steps were done in them, they count as training."""
-        if self.world.gpu:
-            for device in self.world.devices:
-                torch.cuda.synchronize(device)
-        before, self._mark = self._mark, self._read()
-        lap = {name: value - before[name] for name, value in self._mark.items()}
+        for gpu in self.gpus:
+            torch.cuda.synchronize(gpu)
+        reading = self._read()
+        lap = {name: value - self._last_reading[name] for name, value in reading.items()}
+        self._last_reading = reading
         if lap["steps"]:
             self.train_seconds += lap["seconds"]
             self._recent.update(lap)
-            (self._steady if self.steps > WARM_UP_STEPS else self._warm_up).update(lap)
+            if self.steps > WARM_UP_STEPS:
+                self._steady.update(lap)
+            else:
+                self._warm_up.update(lap)
         return lap["seconds"]
 
     @contextmanager
     def excluded(self) -> Iterator[None]:
-        """Time, such as saving, that counts in train_seconds but is no part of the rate."""
+        """Time in here, such as saving, counts in train_seconds but not in the rate."""
         self.lap()
         yield
         seconds = self.lap()
         self.train_seconds += seconds
 
     def recent_rate(self) -> float:
-        """Steps a second since this was last asked."""
+        """Steps per second since this was last called."""
         self.lap()
         if self._recent:
             self._last_rate = self._recent["steps"] / self._recent["seconds"]
@@ -65,16 +73,18 @@ class Stopwatch:
         return self._last_rate
 
     def totals(self) -> Counter[str]:
-        """Sums after the warm-up; in a run too short to have an after, within it."""
+        """The laps after the warm-up, added up. A very short run has only its warm-up to give."""
         return self._steady or self._warm_up
 
     def rate(self) -> float:
-        return self.totals()["steps"] / self.totals()["seconds"] if self.totals() else 0.0
+        """Steps per second over the whole run."""
+        totals = self.totals()
+        return totals["steps"] / totals["seconds"] if totals else 0.0
 
 
-def peak_memory_mb(world: World) -> float:
-    """Tensors on the fullest GPU; on a CPU, the whole process."""
-    if world.gpu:
-        return max(torch.cuda.max_memory_allocated(device) for device in world.devices) / 2**20
+def peak_memory_mb(gpus: Sequence[torch.device]) -> float:
+    """The tensors on the fullest GPU. Without a GPU, the whole process."""
+    if gpus:
+        return max(torch.cuda.max_memory_allocated(gpu) for gpu in gpus) / 2**20
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20

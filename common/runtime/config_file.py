@@ -1,6 +1,6 @@
 """Reading a --config file: one flat YAML mapping of names to values."""
 
-import difflib
+from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
@@ -9,51 +9,51 @@ from common.errors import BadInput
 from common.runtime.text_file import read_text
 
 MAX_CONFIG = 64 << 10  # characters
+FLAT = "expected `name: value`, one setting a line, with no nesting, lists, aliases or tags"
 
 
-def suggest(name: str, known: list[str]) -> str:
-    close = difflib.get_close_matches(name, known, n=1)
-    return f"Did you mean {close[0]}?" if close else f"Known: {', '.join(known)}"
+@dataclass(frozen=True)
+class Entry:
+    text: str | None  # None if the value is empty or null
+    key: str  # as it was typed
+    where: str  # the file and the line
 
 
-def read_config(path: Path, known: list[str]) -> dict[str, str]:
-    """Values as text, as flags are: YAML's own typing takes 1e-3 for a word and 010 for eight."""
-    values: dict[str, str | None] = {}
-    scalars = _scalars(path)
-    for key, value in zip(scalars[::2], scalars[1::2]):
+def read_config(path: Path) -> dict[str, Entry]:
+    """Values stay text, as flags are. YAML itself would take 1e-3 for a word, and 010 for eight."""
+    entries: dict[str, Entry] = {}
+    for key, value in _pairs(path):
+        is_alias = value.start_mark.index < key.start_mark.index  # it points back to earlier text
+        if not _is_plain_text(key) or not _is_plain_text(value) or is_alias:
+            raise BadInput(f"{_where(path, key)}: {FLAT}")
         name = key.value.strip().lower().replace("-", "_")
-        if name not in known:
-            raise BadInput(
-                f"{_at(path, key)}: unknown setting {key.value!r}. {suggest(name, known)}"
-            )
-        if name in values:
-            raise BadInput(f"{_at(path, key)}: {name} is set twice. Keep one.")
-        unset = not value.style and value.value.lower() in ("", "~", "null")
-        values[name] = None if unset else value.value
-    return {name: value for name, value in values.items() if value is not None}
+        if name in entries:
+            raise BadInput(f"{_where(path, key)}: {name} is set twice. Keep one.")
+        is_null = not value.style and value.value.lower() in ("", "~", "null")
+        entries[name] = Entry(None if is_null else value.value, key.value, _where(path, key))
+    return entries
 
 
-def _scalars(path: Path) -> list[yaml.ScalarEvent]:
-    """Keys and values in turn. Parser events build no objects, so no tag or alias can do harm."""
-    scalars: list[yaml.ScalarEvent] = []
-    depth = 0
+def _pairs(path: Path) -> list[tuple[yaml.Node, yaml.ScalarNode]]:
+    """Composing builds no Python objects, so no tag can run code."""
     try:
-        for event in yaml.parse(read_text(path, MAX_CONFIG), yaml.SafeLoader):
-            if not isinstance(event, yaml.NodeEvent):
-                depth -= isinstance(event, yaml.MappingEndEvent)
-            elif depth == 0 and isinstance(event, yaml.MappingStartEvent):
-                depth = 1
-            elif depth == 1 and isinstance(event, yaml.ScalarEvent) and not event.tag:
-                scalars.append(event)
-            elif depth or getattr(event, "value", None) != "":
-                raise BadInput(
-                    f"{_at(path, event)}: expected `name: value`, one setting a line, "
-                    "with no nesting, lists, aliases or tags"
-                )
+        documents = list(yaml.compose_all(read_text(path, MAX_CONFIG), yaml.BaseLoader))
     except yaml.YAMLError as error:
         raise BadInput(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    return scalars
+    except RecursionError:
+        raise BadInput(f"{path}: {FLAT}") from None
+    pairs = []
+    for document in documents:
+        if isinstance(document, yaml.MappingNode):
+            pairs += document.value
+        elif document.value != "":
+            raise BadInput(f"{_where(path, document)}: {FLAT}")
+    return pairs
 
 
-def _at(path: Path, event: yaml.Event) -> str:
-    return f"{path}, line {event.start_mark.line + 1}" if event.start_mark else str(path)
+def _is_plain_text(node: yaml.Node) -> bool:
+    return isinstance(node, yaml.ScalarNode) and node.tag == yaml.BaseLoader.DEFAULT_SCALAR_TAG
+
+
+def _where(path: Path, node: yaml.Node) -> str:
+    return f"{path}, line {node.start_mark.line + 1}"

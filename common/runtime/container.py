@@ -29,7 +29,10 @@ def _image() -> str | None:
 def check_container() -> None:
     """Say where this runs. Refuse if a package of the host stands in for one of the image's."""
     image, release = _image(), os.environ.get("NVIDIA_PYTORCH_VERSION")
-    say(f"Inside {image}" + f" (NGC {release})" * bool(release) if image else "Not in a container")
+    if image is None:
+        say("Not in a container")
+    else:
+        say(f"Inside {image} (NGC {release})" if release else f"Inside {image}")
     say(
         f"Python {platform.python_version()}, CUDA {torch.version.cuda}, "
         f"torch {torch.__version__} from {Path(torch.__file__).parent}"

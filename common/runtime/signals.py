@@ -9,11 +9,15 @@ from pathlib import Path
 from types import FrameType
 
 from common.runtime.console import is_rank_zero
+from common.runtime.team import Team
 
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
 
+# From the least urgent to the most: a cancellation outranks a time-limit warning.
+SIGNAL_PRIORITY = [0, signal.SIGUSR1, signal.SIGINT, signal.SIGTERM]
+
 _received = 0
-_looked_at = 0.0
+_last_check = 0.0
 exit_code = 0  # 128+N, once the run has saved and stopped for SIGTERM or SIGINT
 
 
@@ -30,14 +34,20 @@ def listen(*numbers: signal.Signals) -> None:
 
 def received() -> int:
     """The signal that asks this process to stop, or 0."""
-    global _looked_at
-    # A job file passes a time-limit warning on as a file, which gets through launchers and
-    # containers and waits out start-up. Shared disks dislike being asked often.
-    if (folder := os.environ.get("LADDER_JOB_DIR")) and time.monotonic() - _looked_at > 1:
-        _looked_at = time.monotonic()
+    global _last_check
+    # A job file passes a time-limit warning on by making a file. Unlike a signal, a file gets
+    # through launchers and containers. We look once a second, to spare the shared disk.
+    if (folder := os.environ.get("LADDER_JOB_DIR")) and time.monotonic() - _last_check > 1:
+        _last_check = time.monotonic()
         if is_rank_zero() and Path(folder, "warned").exists():
             _take_note(signal.SIGUSR1, None)
     return _received
+
+
+def agree(team: Team, *flags: bool) -> list[int]:
+    """The most urgent signal that any rank has received, then whether any rank set each flag."""
+    priority, *any_rank = team.all_reduce_max([SIGNAL_PRIORITY.index(received()), *flags])
+    return [SIGNAL_PRIORITY[priority], *any_rank]
 
 
 def ask_for_requeue(run_folder: Path) -> None:

@@ -1,6 +1,7 @@
 """Opening text as editors, Windows and spreadsheets save it."""
 
-import codecs
+import io
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,27 +10,21 @@ from common.errors import BadInput
 
 MAX_RECORD = 4 << 20  # characters; a tokenizer needs hundreds of bytes for each token
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # NUL, and what undecodable bytes are escaped to
 
 
-def encoding_of(path: Path) -> str:
-    """UTF-8, unless a byte-order mark says otherwise. Nothing else can be told for certain."""
-    with path.open("rb") as file:
-        start = file.read(4)
-    return next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8-sig")
+def encoding_of(start: bytes) -> str:
+    """UTF-8, unless a file's first bytes are a byte-order mark. Nothing else is certain."""
+    found = json.detect_encoding(start)
+    return found if found in ("utf-16", "utf-32") else "utf-8-sig"
 
 
 def read_lines(path: Path, longest: int = MAX_RECORD) -> Iterator[str]:
     """The lines of a file, with plain newlines whatever the file has."""
     wrong_encoding = "not UTF-8 text, or a NUL in it. Save the file with the encoding UTF-8"
     try:
-        with path.open(encoding=encoding_of(path), errors="surrogateescape") as file:
+        with path.open("rb") as binary:
+            file = io.TextIOWrapper(binary, encoding_of(binary.peek(4)), errors="surrogateescape")
             for number, line in enumerate(iter(lambda: file.readline(longest + 1), ""), start=1):
                 if NOT_TEXT.search(line):
                     raise BadInput(f"{path}, line {number}: {wrong_encoding}")

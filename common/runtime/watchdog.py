@@ -11,13 +11,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from common import torch_compat
 from common.runtime.team import LONG_TIMEOUT, Team
 
 BEAT_SECONDS = 1.0
@@ -31,7 +32,7 @@ class Watchdog:
     ) -> None:
         self.team, self.timeout, self.on_failure = team, timeout, on_failure
         self.backstop = backstop
-        self.watched = list(dist.distributed_c10d._world.pg_map) if team.size > 1 else []
+        self.watched = torch_compat.process_groups() if team.size > 1 else []
         self.done, self.patient = threading.Event(), False
         self.thread = threading.Thread(target=self._watch, daemon=True)
         if team.size > 1:
@@ -52,10 +53,9 @@ class Watchdog:
             self.patient = False
 
     def _give_up_after(self, limit: timedelta) -> None:
-        set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
         for group in self.watched:
             if group is not self.team.group:
-                set_timeout(limit, group)
+                torch_compat.set_timeout(group, limit)
 
     def close(self) -> None:
         self.done.set()
@@ -84,10 +84,7 @@ class Watchdog:
                 faulthandler.dump_traceback()
 
     def _heartbeat(self) -> list[list[int]]:
-        entered = 0
-        for group in self.watched:
-            with suppress(RuntimeError):  # not every back end counts
-                entered += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+        entered = sum(torch_compat.collectives_entered(group) for group in self.watched)
         mine = torch.tensor([self.done.is_set(), self.patient, entered])
         states = [torch.empty_like(mine) for _ in range(self.team.size)]
         began = time.monotonic()

@@ -3,8 +3,7 @@
 import torch
 from torch import nn
 
-from common.errors import BadInput
-from common.runtime.config_file import suggest
+from common.errors import BadInput, suggest
 
 SMALL_RESNET = "small-resnet"
 

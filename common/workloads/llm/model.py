@@ -12,6 +12,7 @@ from torch import nn
 
 from common.errors import BadInput, require
 from common.runtime.files import digest, sampled_sha256
+from common.runtime.shards import full_tensor, stored_buffers
 from common.settings import Settings
 from common.workloads.llm import hub, weights
 
@@ -85,7 +86,7 @@ class LanguageModel:
         state = model.state_dict()
         trained = {n: state[n] for n, weight in model.named_parameters() if weight.requires_grad}
         if not cfg.lora_rank:
-            self._save_base(trained | weights.stored_buffers(model), folder, write=write)
+            self._save_base(trained | stored_buffers(model), folder, write=write)
             return
         base = self.name
         if self.folder is None:  # no file holds the toy's random weights, so they go along
@@ -94,7 +95,7 @@ class LanguageModel:
             }
             self._save_base(frozen, folder / "base", write=write)
             base = str(Path(cfg.out, "model", "base").resolve())
-        adapter = {name: weights.whole(tensor) for name, tensor in trained.items()}
+        adapter = {name: full_tensor(tensor) for name, tensor in trained.items()}
         if write:
             model.peft_config["default"].base_model_name_or_path = base
             model.save_pretrained(folder, state_dict=adapter, save_embedding_layers=False)

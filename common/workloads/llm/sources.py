@@ -87,7 +87,8 @@ class TextSource:
 def _is_binary(path: Path) -> bool:
     try:
         with path.open("rb") as file:
-            return b"\0" in file.read(8192) and encoding_of(path) == "utf-8-sig"
+            start = file.read(8192)
+        return b"\0" in start and encoding_of(start) == "utf-8-sig"
     except OSError:
         return False  # reading it will name the problem
 

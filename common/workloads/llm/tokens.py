@@ -44,7 +44,8 @@ class Tokens:
             f"{len(self.rows['train'])} rows; {self.counts['val']} held out"
         ]
         parts += [note.format(self.counts[key]) for key, note in NOTES.items() if self.counts[key]]
-        parts += [f"ignored {self.ignored} hidden, binary or unused file(s)"] * bool(self.ignored)
+        if self.ignored:
+            parts.append(f"ignored {self.ignored} hidden, binary or unused file(s)")
         return "; ".join(parts)
 
 

@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from common.errors import BadInput
+from common.runtime.shards import full_tensor, stored_buffers
 from common.workloads.llm.hub import weight_files
 
 FILE_BYTES = 2 << 30
@@ -81,12 +82,6 @@ class StoredWeights:
         return tensor
 
 
-def stored_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Those that belong in a file, unlike those that are worked out from the configuration."""
-    stored = model.state_dict()
-    return {name: buffer for name, buffer in model.named_buffers() if name in stored}
-
-
 @torch.no_grad()
 def stream_in(model: nn.Module, read: Callable[[str, torch.Size], torch.Tensor]) -> None:
     """Set each tensor to `read(name, shape)`. A sharded weight keeps only its own slice."""
@@ -101,40 +96,21 @@ def stream_in(model: nn.Module, read: Callable[[str, torch.Size], torch.Tensor])
             weight.copy_(value)
 
 
-def whole(tensor: torch.Tensor) -> torch.Tensor:
-    """All of a tensor, on the CPU. If it is sharded, every rank must ask."""
-    if isinstance(tensor, DTensor):
-        tensor = tensor.to(tensor.device_mesh.device_type)
-        tensor = tensor.full_tensor()  # type: ignore[attr-defined]
-    return tensor.detach().cpu().contiguous()
-
-
-def save_state_dict(model: nn.Module, path: Path, *, write: bool) -> None:
-    gathered = ((name, whole(tensor)) for name, tensor in model.state_dict().items())
-    state = {name: tensor for name, tensor in gathered if write}  # all take part, one keeps them
-    if write:
-        with path.open("wb") as file:
-            torch.save(state, file)
-
-
 def save_safetensors(tensors: dict[str, torch.Tensor], folder: Path, *, write: bool) -> None:
     """Write the files that `from_pretrained` reads, gathering one file's worth at a time."""
+    from huggingface_hub import split_state_dict_into_shards_factory
     from safetensors.torch import save_file
 
-    files: list[list[str]] = [[]]
-    for name, tensor in tensors.items():
-        if files[-1] and sum(tensors[n].nbytes for n in files[-1]) + tensor.nbytes > FILE_BYTES:
-            files.append([])
-        files[-1].append(name)
-
-    places: dict[str, str] = {}
-    for number, names in enumerate(files, start=1):
-        part = f"-{number:05d}-of-{len(files):05d}" if len(files) > 1 else ""
-        gathered = {name: whole(tensors[name]) for name in names}
-        places |= dict.fromkeys(names, f"model{part}.safetensors")
+    split = split_state_dict_into_shards_factory(
+        tensors,
+        get_storage_size=lambda tensor: tensor.nbytes,  # of the whole, so all ranks split alike
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=FILE_BYTES,
+    )
+    for file, names in split.filename_to_tensors.items():
+        gathered = {name: full_tensor(tensors[name]) for name in names}
         if write:
-            save_file(gathered, folder / places[names[0]], metadata={"format": "pt"})
-    if write and len(files) > 1:
-        size = sum(tensor.nbytes for tensor in tensors.values())
-        index = {"metadata": {"total_size": size}, "weight_map": places}
+            save_file(gathered, folder / file, metadata={"format": "pt"})
+    if write and split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))

@@ -1,0 +1,113 @@
+"""summary.json: how a run stands now, and at its end where the time went."""
+
+import socket
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from common.metrics import Metrics
+from common.performance.diagnosis import Hardware, RankTimes, describe, diagnose
+from common.performance.stopwatch import peak_memory_mb
+from common.runtime.console import say
+from common.runtime.folder import RunFolder, provenance
+from common.runtime.team import Team
+from common.sampling import Pick
+from common.workload import Workload
+
+
+class Summary:
+    def __init__(
+        self, workload: Workload, metrics: Metrics, folder: RunFolder, team: Team, **about: Any
+    ) -> None:
+        """`about` are fields that do not change while the run goes on."""
+        self.workload = workload
+        self.metrics = metrics
+        self.folder = folder
+        self.team = team
+        self.about = about | team.on_rank_zero(provenance)
+        world = workload.world
+        self.hardware = Hardware(
+            gpu=torch.cuda.get_device_name(world.gpu) if world.gpu else None,
+            devices=world.size * len(world.devices),
+            mixed_precision=workload.cfg.mixed_precision,
+        )
+        self.written: dict[str, Any] = {}
+
+    def write(self, status: str, **more: Any) -> None:
+        """Every rank must call this."""
+        workload, cfg, metrics = self.workload, self.workload.cfg, self.metrics
+        self.written = {
+            "status": status,
+            "step": metrics.step,
+            "steps": metrics.total,
+            "workload": self.about["identity"]["workload"],
+            "world_size": workload.world.size,
+            "devices": self.hardware.devices,
+            "device": cfg.device,
+            "gpu": self.hardware.gpu,
+            "precision": cfg.precision,
+            **dict.fromkeys(workload.score_names),
+            **metrics.scores,
+            "samples_per_s": metrics.clock.rate() * cfg.batch_size or None,
+            "train_seconds": metrics.clock.train_seconds,
+            "peak_memory_mb": max(self.team.all_gather(peak_memory_mb(workload.world.gpus))),
+            **more,
+            **workload.facts(),
+            **self.about,
+        }
+        with self.folder.writing("its summary"):
+            self.team.on_rank_zero(lambda: self.folder.write_summary(self.written))
+
+    def write_last(self, status: str, **more: Any) -> None:
+        # Slurm kills a cancelled job within half a minute, which leaves no time to count FLOPs.
+        diagnosis = self._diagnose(count_flops=status != "interrupted")
+        self.write(status, **more, **diagnosis)
+        if diagnosis:
+            say(describe(diagnosis))
+
+    def write_failure(self, cause: str) -> None:
+        """This uses no collective, since the other ranks may be gone."""
+        if self.team.rank == 0 and self.written:
+            failure = {"status": "failed", "step": self.metrics.step, "error": cause}
+            with suppress(OSError):
+                self.folder.write_summary(self.written | failure)
+
+    def _diagnose(self, *, count_flops: bool) -> dict[str, Any]:
+        clock = self.metrics.clock
+        totals = clock.totals()
+        if not totals:
+            return {}
+        times = RankTimes(
+            socket.gethostname(), totals["seconds"], totals["data_seconds"], totals["cpu_seconds"]
+        )
+        ranks = self.team.all_gather(times)
+        flops_per_s = None
+        if count_flops:
+            flops = self.team.on_rank_zero(lambda: flops_per_sample(self.workload))
+            if flops:
+                flops_per_s = flops * self.workload.cfg.batch_size * clock.rate()
+        return diagnose(ranks, self.hardware, flops_per_s, self.metrics.communication_share)
+
+
+def flops_per_sample(workload: Workload) -> float | None:
+    """Matrix products and convolutions in a forward and backward pass, counted on `meta`.
+
+    Recomputation is left out, as is usual for MFU. None if the workload cannot run on `meta`.
+    """
+    size = workload.cfg.micro_batch_size
+    batch = next(workload.load("val", [Pick(np.zeros(size, np.int64))]))
+    try:
+        with torch.device("meta"):
+            model = workload.build().to("meta", torch.float32)
+        on_meta = {
+            name: tensor.to("meta", torch.float32 if tensor.is_floating_point() else None)
+            for name, tensor in batch.items()
+        }
+        with FlopCounterMode(display=False) as counter:
+            workload.loss(model, on_meta).backward()
+    except Exception:  # a figure for interest must not fail a finished run
+        return None
+    return counter.get_total_flops() / size
