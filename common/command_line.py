@@ -6,21 +6,21 @@ import os
 import sys
 from collections.abc import Sequence
 from configparser import ConfigParser
-from dataclasses import Field, fields
+from dataclasses import Field
 from pathlib import Path
 from typing import Any, NoReturn
 
 from common.errors import BadInput, suggest
 from common.runtime.config_file import read_config
 from common.runtime.console import say
-from common.settings import Settings
+from common.settings import FLAGS, Settings
 
 
 def read_settings(
     argv: Sequence[str] | None = None, *, workload: str = "images", sharded: bool = False
 ) -> Settings:
     """Read the command line. `workload` is the script's default; `sharded` admits FSDP's flags."""
-    specs = {spec.name: spec for spec in fields(Settings)}
+    specs = FLAGS
     given = {"workload": (workload, "")}
     if device := os.environ.get("LADDER_DEVICE"):
         given["device"] = (device, "LADDER_DEVICE")
@@ -41,6 +41,7 @@ def read_settings(
     given |= {name: (str(text), _dashed(name)) for name, text in flags.items()}
 
     cfg = Settings(**{name: _convert(specs[name], *pair) for name, pair in given.items()})
+    cfg.given = frozenset(name for name, (_, source) in given.items() if source)
     if not sharded and (cfg.cpu_offload or cfg.shard_size):
         raise BadInput("--cpu-offload and --shard-size need FSDP: use 05_fsdp/train.py")
     return cfg
@@ -79,7 +80,7 @@ def _parse_flags(argv: Sequence[str] | None) -> dict[str, Any]:
         allow_abbrev=False,
     )
     parser.add_argument("--config", metavar="FILE.yaml", help="the same names; flags win")
-    for spec in fields(Settings):
+    for spec in FLAGS.values():
         name, text = _dashed(spec.name), spec.metadata["help"]
         if spec.type is bool:
             parser.add_argument(name, action=argparse.BooleanOptionalAction, help=text)
@@ -88,7 +89,7 @@ def _parse_flags(argv: Sequence[str] | None) -> dict[str, Any]:
             parser.add_argument(name, metavar="|".join(spec.metadata["choices"]) or kind, help=text)
     flags, unknown = parser.parse_known_args(argv)
     if unknown:
-        known = [_dashed(spec.name) for spec in fields(Settings)]
+        known = [_dashed(spec.name) for spec in FLAGS.values()]
         raise BadInput(f"unknown argument {unknown[0]}. {suggest(unknown[0], known)}")
     return vars(flags)
 

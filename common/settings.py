@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -16,6 +16,15 @@ DTYPES = {
 
 def flag(default: Any, help: str, *, least: float = 0, choices: Sequence[str] = ()) -> Any:
     return field(default=default, metadata={"help": help, "least": least, "choices": choices})
+
+
+@dataclass(frozen=True)
+class Reuse:
+    """Why `ladder evaluate`, `export` or `predict` has opened a run's workload again."""
+
+    summary: dict[str, Any]  # that run's summary.json
+    # The data that is needed: none at all, the run's held-out split, or every sample of --data.
+    data: Literal["none", "held-out", "all"]
 
 
 @dataclass
@@ -58,6 +67,27 @@ class Settings:
     checkpoint_minutes: float = flag(5.0, "minutes between checkpoints", least=0.001)
     timeout: float = flag(600.0, "longest wait for another rank, in seconds", least=1)
 
+    pretrained: bool = flag(False, "images: start from published weights, with a new head")
+    augment: str = flag("shift", "images: how to vary them", choices=("shift", "crop", "none"))
+    labels: str = flag("", "images: a CSV file of file names and classes, for a flat folder")
+    splits: str = flag("", "images: which folders are the splits, as train=NAME,val=NAME")
+
+    columns: str = flag("", "llm: the columns to use, as prompt=question,completion=answer")
+    txt_records: str = flag(
+        "auto",
+        "llm: a record of a .txt file is each line, or the whole file",
+        choices=("auto", "lines", "whole"),
+    )
+    lora_alpha: float = flag(0.0, "llm: LoRA's scale (default: twice the rank)", least=1e-9)
+    lora_dropout: float = flag(0.0, "llm: dropout on the inputs of the LoRA adapters")
+    lora_targets: str = flag("", "llm: layers to adapt, with commas (default: all linear ones)")
+
+    corrected_data: bool = flag(False, "resume an older run whose data is now read differently")
+
+    # These are not flags.
+    given: frozenset[str] = field(default=frozenset(), compare=False)  # by a flag or by --config
+    reuse: Reuse | None = None
+
     @property
     def compute_dtype(self) -> torch.dtype:
         """The type of the forward pass's arithmetic."""
@@ -75,9 +105,12 @@ class Settings:
     def as_config(self) -> dict[str, Any]:
         """What config.yaml holds: enough to do the same run again, elsewhere."""
         config = {}
-        for spec in fields(self):
+        for spec in FLAGS.values():
             value = getattr(self, spec.name)
             is_unset = spec.type in (int, float) and value < spec.metadata["least"]
             if spec.name not in ("out", "stop_after"):
                 config[spec.name] = None if is_unset else value
         return config
+
+
+FLAGS = {spec.name: spec for spec in fields(Settings) if spec.metadata}

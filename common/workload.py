@@ -1,7 +1,7 @@
 """A workload is what is trained: data, model and loss. The chapters are how."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -32,13 +32,16 @@ class Workload(ABC):
     train_size: int
     val_size: int
     identity: dict[str, Any]  # what a resume may not change; name data by its content
+    # How this data is read differently from the first release, in a sentence for each difference.
+    # A run of that release then resumes only with --corrected-data.
+    data_corrections: Sequence[str] = ()
 
     def __init__(self, cfg: Settings, world: World) -> None:
         self.cfg, self.world = cfg, world
         self._settle(self.defaults)
         self.prepare()
         self._settle(Workload.defaults)  # what a subclass did not speak of
-        if min(self.train_size, self.val_size) < 1:
+        if cfg.reuse is None and min(self.train_size, self.val_size) < 1:
             raise BadInput("the workload needs a sample to train on, and one to hold out")
         lanes = world.size * len(world.devices)
         cfg.micro_batch_size = cfg.micro_batch_size or max(1, cfg.batch_size // lanes)
@@ -87,6 +90,10 @@ class Workload(ABC):
         """Give the model, sharded or whole, its weights on the device."""
         if not self.cfg.cpu_offload:
             model.to(self.world.device)
+
+    def reloaded_weights(self, model: nn.Module) -> set[str]:
+        """Names of frozen weights that `fill` reads from files. Checkpoints leave them out."""
+        return set()
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         trained = [weight for weight in model.parameters() if weight.requires_grad]

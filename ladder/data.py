@@ -40,7 +40,10 @@ def read_job(flags: list[str]) -> common.Settings:
     """The settings of any chapter's job. Their default workloads differ, so the flags must tell."""
     cfg = common.read_settings(flags, workload="", sharded=True)
     if not cfg.workload:
-        for_text = cfg.seq_len or cfg.lora_rank or "/" in cfg.model or cfg.model == TOY_LLAMA
+        is_language_model = cfg.model == TOY_LLAMA or (
+            "/" in cfg.model and not cfg.model.startswith("timm/")
+        )
+        for_text = cfg.seq_len or cfg.lora_rank or cfg.columns or is_language_model
         cfg.workload = "llm" if for_text else guess_workload(cfg.data or "shapes")
     return cfg
 

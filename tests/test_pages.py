@@ -53,10 +53,10 @@ def test_each_chapter_shows_its_diff_and_a_stale_one_is_noticed():
 
 
 def test_every_flag_is_in_the_reference():
-    from common import Settings
+    from common.settings import FLAGS
 
     page = (ROOT / "docs/runs.md").read_text()
-    assert all(f"`--{name.replace('_', '-')}`" in page for name in vars(Settings()))
+    assert all(f"`--{name.replace('_', '-')}`" in page for name in FLAGS)
 
 
 def shortened(commands, small_model):

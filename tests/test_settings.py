@@ -1,10 +1,9 @@
-import dataclasses
-
 import pytest
 import yaml
 from torch.distributed.run import parse_args as torchrun_arguments
 
 from common import BadInput, Settings, read_settings
+from common.settings import FLAGS
 
 from helpers import ROOT, WORKLOADS, distance, train
 
@@ -82,7 +81,7 @@ def test_a_laptops_config_does_not_idle_a_jobs_gpus(tmp_path, monkeypatch):
 
 
 def test_every_flag_survives_torchrun():
-    for name in ["config", *(spec.name for spec in dataclasses.fields(Settings))]:
+    for name in ["config", *FLAGS]:
         words = ["--" + name.replace("_", "-"), "1"]
         assert torchrun_arguments(["train.py", *words]).training_script_args == words
 

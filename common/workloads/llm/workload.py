@@ -63,6 +63,11 @@ class LLM(Workload):
     def fill(self, model: nn.Module) -> None:
         self.source.fill(model, self.cfg, self.world.device)
 
+    def reloaded_weights(self, model: nn.Module) -> set[str]:
+        if not (self.pretrained and self.cfg.lora_rank):
+            return set()
+        return {name for name, weight in model.named_parameters() if not weight.requires_grad}
+
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         return next_token_loss(model, batch, self.cfg.weight_dtype)
 
