@@ -17,11 +17,12 @@ def read_settings(
 ) -> tuple[argparse.Namespace, common.Settings]:
     """A script's own flags, and the chapters'. Those in `without` are refused, not ignored."""
     args, rest = own.parse_known_args()
-    if {"-h", "--help"} & set(rest):
+    if "-h" in rest or "--help" in rest:
         own.print_help()
-    cfg, unset = common.read_settings(rest, **options), common.Settings()
+    cfg = common.read_settings(rest, **options)
+    defaults = common.Settings()
     for name in without:
-        if getattr(cfg, name) != getattr(unset, name):
+        if getattr(cfg, name) != getattr(defaults, name):
             raise common.BadInput(f"this script has no --{name.replace('_', '-')}: leave it out")
     return args, cfg
 
@@ -33,9 +34,9 @@ def flags() -> argparse.ArgumentParser:
 def open_record(engine: str, workload: common.Workload, **fixed: Any) -> Record:
     cfg, world = workload.cfg, workload.world
     cfg.out = cfg.out or default_folder(engine)
-    same = {"engine": engine, **identity(workload), **fixed}
+    run_identity = {"engine": engine, **identity(workload), **fixed}
     facts = {"world_size": world.size, "device": cfg.device, "precision": cfg.precision}
-    return Record(cfg.out, world.rank, same, workload=same["workload"], **facts)
+    return Record(cfg.out, world.rank, run_identity, workload=run_identity["workload"], **facts)
 
 
 class Watch:
@@ -43,8 +44,10 @@ class Watch:
 
     def __init__(self, minutes: float) -> None:
         signals.listen(*signals.STOP_SIGNALS)
-        self.team, self.seconds, self.saved_at = Team(), 60 * minutes, time.monotonic()
-        self.stop = 0  # the signal that has come
+        self.team = Team()
+        self.seconds = 60 * minutes
+        self.saved_at = time.monotonic()
+        self.stop = 0  # the number of the signal that asks the run to stop, once one has come
 
     def save_is_due(self) -> bool:
         overdue = time.monotonic() - self.saved_at > self.seconds

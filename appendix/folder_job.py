@@ -15,7 +15,9 @@ import numpy as np
 from appendix.record import Record, default_folder, refuse
 
 Samples = list[tuple[str, int]]  # paths, with their labels
-WIDTHS, GROUPS, MAX_GRAD_NORM = (32, 64, 128), 8, 5.0
+WIDTHS = (32, 64, 128)  # the channels of the ResNet's three stages
+GROUPS = 8  # for GroupNorm
+MAX_GRAD_NORM = 5.0
 
 
 def flags(description: str | None, engine: str) -> argparse.ArgumentParser:
@@ -23,9 +25,12 @@ def flags(description: str | None, engine: str) -> argparse.ArgumentParser:
     pseudo = Path(os.environ.get("LADDER_DATA") or "data", "pseudo")
     parser.add_argument("--data", type=Path, default=pseudo, help="default: %(default)s")
     parser.add_argument("--out", default=default_folder(engine), help="a new folder")
-    numbers = {"steps": 200, "batch-size": 128, "image-size": 32, "log-every": 10, "seed": 0}
-    for name, default in {**numbers, "lr": 0.1}.items():
-        parser.add_argument(f"--{name}", type=type(default), default=default, help=f"{default}")
+    parser.add_argument("--steps", type=int, default=200, help="default: %(default)s")
+    parser.add_argument("--batch-size", type=int, default=128, help="default: %(default)s")
+    parser.add_argument("--image-size", type=int, default=32, help="default: %(default)s")
+    parser.add_argument("--log-every", type=int, default=10, help="default: %(default)s")
+    parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    parser.add_argument("--lr", type=float, default=0.1, help="default: %(default)s")
     parser.add_argument("--precision", choices=("fp32", "fp64"), default="fp32")
     return parser
 
@@ -33,9 +38,8 @@ def flags(description: str | None, engine: str) -> argparse.ArgumentParser:
 def wants_gpu(found: bool) -> bool:
     if os.environ.get("LADDER_DEVICE") == "cpu":
         return False
-    if not found and (
-        os.environ.get("SLURM_JOB_GPUS") or os.environ.get("LADDER_DEVICE") == "cuda"
-    ):
+    expected = os.environ.get("SLURM_JOB_GPUS") or os.environ.get("LADDER_DEVICE") == "cuda"
+    if expected and not found:
         refuse("this engine's build can use no GPU. To train on the CPU, set LADDER_DEVICE=cpu.")
     return found
 
@@ -43,10 +47,8 @@ def wants_gpu(found: bool) -> bool:
 class FolderJob:
     def __init__(self, args: argparse.Namespace, rank: int, replicas: int, gpu: bool) -> None:
         self.args, self.replicas = args, replicas
-        if (
-            min(args.steps, args.batch_size, args.log_every, args.image_size // 8, args.seed + 1)
-            < 1
-        ):
+        counts = args.steps, args.batch_size, args.log_every
+        if min(counts) < 1 or args.image_size < 8 or args.seed < 0:
             refuse(
                 "--steps, --batch-size and --log-every start at 1, --image-size at 8, --seed at 0"
             )
@@ -55,10 +57,8 @@ class FolderJob:
         self.classes = sorted({path.parent.name for path in self._files("train")})
         if extra := {path.parent.name for path in self._files("val")} - set(self.classes):
             refuse(f"{args.data}/val has classes that train lacks: {', '.join(sorted(extra))}")
-        self.train, self.val = (
-            [(str(path), self.classes.index(path.parent.name)) for path in self._files(split)]
-            for split in ("train", "val")
-        )
+        self.train = self._samples("train")
+        self.val = self._samples("val")
         if not self.train or not self.val:
             refuse(
                 f"{args.data} must hold train/CLASS/*.jpg and val/CLASS/*.jpg: ladder data pseudo"
@@ -73,6 +73,9 @@ class FolderJob:
         found = sorted((self.args.data / split).glob("[!.]*/[!.]*"))
         return [path for path in found if path.suffix.lower() in (".jpg", ".jpeg", ".png")]
 
+    def _samples(self, split: str) -> Samples:
+        return [(str(path), self.classes.index(path.parent.name)) for path in self._files(split)]
+
     def batches(self, replica: int) -> Iterator[Samples]:
         """One replica's share of each step. The steps do not depend on the number of replicas."""
         size = self.args.batch_size
@@ -84,11 +87,12 @@ class FolderJob:
             yield [self.train[index] for index in chosen[replica :: self.replicas]]
 
     def held_out(self, replica: int, replicas: int) -> Iterator[Samples]:
-        mine, size = self.val[replica::replicas], self.args.batch_size // self.replicas
+        mine = self.val[replica::replicas]
+        size = self.args.batch_size // self.replicas
         return (mine[start : start + size] for start in range(0, len(mine), size))
 
     def learning_rate(self, step: int) -> float:
-        """Up over a fifth of the run, then down. Steps count from 1."""
+        """It rises over the first fifth of the run, and then falls. Steps count from 1."""
         total = self.args.steps
         return self.args.lr * min(5 * step, 1.25 * (total + 1 - step)) / (total + 1)
 
@@ -105,7 +109,7 @@ class FolderJob:
         """N x size x size x 3 numbers from -2 to 2, and N labels."""
         from PIL import Image, ImageOps
 
-        size = (self.args.image_size,) * 2
+        size = (self.args.image_size, self.args.image_size)
         pixels = np.stack([ImageOps.fit(Image.open(p).convert("RGB"), size) for p, _ in samples])
         numbers = pixels.astype(self.args.precision.replace("fp", "float")) / 64 - 2
         return numbers, np.array([label for _, label in samples])

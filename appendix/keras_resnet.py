@@ -15,15 +15,20 @@ from appendix.folder_job import GROUPS, WIDTHS, FolderJob
 
 def convolution(x: Any, width: int, *, pool: bool) -> Any:
     x = layers.Conv2D(width, 3, padding="same", use_bias=False)(x)
-    x = layers.MaxPool2D()(x) if pool else x
-    return layers.ReLU()(layers.GroupNormalization(GROUPS)(x))
+    if pool:
+        x = layers.MaxPool2D()(x)
+    x = layers.GroupNormalization(GROUPS)(x)
+    return layers.ReLU()(x)
 
 
 def build(job: FolderJob) -> Any:
     keras.backend.set_floatx(job.args.precision.replace("fp", "float"))
     keras.utils.set_random_seed(job.args.seed)
-    x = images = keras.Input((job.args.image_size, job.args.image_size, 3))
+    images = keras.Input((job.args.image_size, job.args.image_size, 3))
+    x = images
     for width in WIDTHS:
         x = convolution(x, width, pool=True)
         x = x + convolution(x, width, pool=False)
-    return keras.Model(images, layers.Dense(len(job.classes))(layers.GlobalMaxPool2D()(x)) / 8)
+    x = layers.GlobalMaxPool2D()(x)
+    logits = layers.Dense(len(job.classes))(x) / 8
+    return keras.Model(images, logits)

@@ -21,9 +21,10 @@ def refuse(message: str) -> NoReturn:
 
 
 def default_folder(engine: str) -> str:
-    """All ranks must arrive at the same name unaided."""
+    """The name holds no time and no random part, because every rank works it out for itself."""
     job = os.environ.get("SLURM_JOB_ID")
-    return str(Path(os.environ.get("LADDER_RUNS") or "runs", engine + f"-job{job}" * bool(job)))
+    name = f"{engine}-job{job}" if job else engine
+    return str(Path(os.environ.get("LADDER_RUNS") or "runs", name))
 
 
 class Record:
@@ -33,7 +34,8 @@ class Record:
     """
 
     def __init__(self, out: str, rank: int, identity: dict[str, Any] | None, **facts: Any) -> None:
-        self.folder, self.writes = Path(out), rank == 0
+        self.folder = Path(out)
+        self.writes = rank == 0
         self.summary = {"identity": identity, **facts}
         self.before: dict[str, Any] = {}
         with suppress(OSError, ValueError):
@@ -49,30 +51,35 @@ class Record:
 
     def begin(self, done: int, batch_size: int) -> None:
         """Forget what was logged after the `done` steps that a checkpoint holds."""
-        self.batch_size, self.mark = batch_size, (done, time.perf_counter())
+        self.batch_size = batch_size
+        self.logged_step, self.logged_at = done, time.perf_counter()
         if not self.writes:
             return
         if done < self.before.get("step", 0) and self.before["status"] != "failed":
             refuse(f"the checkpoints in {self.folder} are gone. Restore them, or change --out.")
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._sum_up("running", done)
+        self._write_summary("running", done)
         kept = []
         with suppress(FileNotFoundError, ValueError):  # a kill may have cut the last line short
             for line in (self.folder / "metrics.jsonl").read_text().splitlines(keepends=True):
-                kept += [line] * (json.loads(line)["step"] <= done)
+                if json.loads(line)["step"] <= done:
+                    kept.append(line)
         self._replace("metrics.jsonl", "".join(kept))
-        print(f"Run folder: {self.folder}" + f". Resuming at step {done}" * bool(done), flush=True)
+        print(f"Run folder: {self.folder}", flush=True)
+        if done:
+            print(f"Resuming at step {done}", flush=True)
 
     def log(self, step: int, **values: SupportsFloat) -> None:
         line = {name: float(value) for name, value in values.items()}
         if not all(math.isfinite(line.get(name, 0)) for name in ("loss", "val_loss")):
-            self._sum_up("failed", step)
+            self._write_summary("failed", step)
             print(f"error: training has diverged by step {step}. Lower --lr.", file=sys.stderr)
             os._exit(1)
         if "loss" in line:
-            (before, then), now = self.mark, time.perf_counter()
-            line["samples_per_s"] = (step - before) * self.batch_size / (now - then)
-            self.mark = step, now
+            now = time.perf_counter()
+            samples = (step - self.logged_step) * self.batch_size
+            line["samples_per_s"] = samples / (now - self.logged_at)
+            self.logged_step, self.logged_at = step, now
         self.summary.update(line)
         if self.writes:
             valid = {name: value if math.isfinite(value) else None for name, value in line.items()}
@@ -81,9 +88,9 @@ class Record:
             print(f"step {step}", *(f"{k} {v:.5g}" for k, v in line.items()), sep="  ", flush=True)
 
     def close(self, step: int, total: int) -> None:
-        self._sum_up("finished" if step == total else "stopped", step)
+        self._write_summary("finished" if step == total else "stopped", step)
 
-    def _sum_up(self, status: str, step: int) -> None:
+    def _write_summary(self, status: str, step: int) -> None:
         if self.writes:
             summary = {"status": status, "step": step, **self.summary}
             summary.pop("grad_norm", None)

@@ -34,13 +34,14 @@ def main() -> None:
     model = workload.build()
     workload.fill(model)
     optimizer = workload.optimizer(model)
-    ddp, stepper = accelerator.prepare(model, optimizer)  # DDP, autocast and the scaler
+    # This one call adds DDP, autocast and the gradient scaler.
+    ddp, wrapped_optimizer = accelerator.prepare(model, optimizer)
     scaler = accelerator.scaler or torch.amp.GradScaler(enabled=False)
 
     @torch.no_grad()
     def evaluate() -> torch.Tensor:
         model.eval()
-        broadcast(list(model.buffers()))  # rank 0's BatchNorm
+        broadcast(list(model.buffers()))  # every rank scores with rank 0's BatchNorm statistics
         scores = sum(workload.scores(model, b) * weight for b, weight in workload.validation())
         model.train()
         return accelerator.reduce(scores, "sum")
@@ -55,10 +56,10 @@ def main() -> None:
                 loss += share.detach()
 
             grad_norm = accelerator.clip_grad_norm_(model.parameters(), workload.max_grad_norm)
-            for group in stepper.param_groups:
+            for group in wrapped_optimizer.param_groups:
                 group["lr"] = step.lr
-            stepper.step()
-            stepper.zero_grad()
+            wrapped_optimizer.step()
+            wrapped_optimizer.zero_grad()
 
             run.log(step, accelerator.reduce(loss, "sum"), grad_norm)
             if step.evaluate:

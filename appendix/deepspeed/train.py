@@ -21,20 +21,21 @@ WITHOUT = ("compile", "tensorboard", "shard_size")
 def configuration(workload: common.Workload, stage: int) -> dict[str, Any]:
     """What most projects keep in ds_config.json."""
     cfg = workload.cfg
-    where = {"device": "cpu" if cfg.cpu_offload else "none", "pin_memory": cfg.device == "cuda"}
+    offload = {"device": "cpu" if cfg.cpu_offload else "none", "pin_memory": cfg.device == "cuda"}
+    # The default bucket takes 2 GB, whatever the model's size.
+    zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": 10**7}
+    if stage >= 1:
+        zero["offload_optimizer"] = offload
+    if stage == 3:
+        zero["offload_param"] = offload
     return {
         "train_batch_size": cfg.batch_size,  # DeepSpeed works the accumulation out from these two
         "train_micro_batch_size_per_gpu": cfg.micro_batch_size,
         "gradient_clipping": workload.max_grad_norm,  # unless told, it clips at 1.0
         "bf16": {"enabled": cfg.precision == "bf16"},
         "fp16": {"enabled": cfg.precision == "fp16"},
-        "zero_optimization": {
-            "stage": stage,
-            "reduce_bucket_size": 10**7,  # by default, 2 GB whatever the model's size
-            **({"offload_optimizer": where} if stage >= 1 else {}),
-            **({"offload_param": where} if stage == 3 else {}),
-        },
-        "zero_force_ds_cpu_optimizer": False,  # its own is faster, but must be compiled
+        "zero_optimization": zero,
+        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's is faster, but must be compiled
         "flops_profiler": {"enabled": cfg.profile, "output_file": f"{cfg.out}/flops.txt"},
     }
 
@@ -55,7 +56,7 @@ def main() -> None:
     record = book_job.open_record("deepspeed", workload, zero=args.zero, ranks=world.size)
 
     os.environ.update(DS_ACCELERATOR=cfg.device, LOCAL_RANK=str(world.device.index or 0))
-    import deepspeed  # only now: it chooses its device as it is imported
+    import deepspeed  # imported this late because it reads DS_ACCELERATOR on import
 
     deepspeed.init_distributed("nccl" if world.gpu else "gloo", timeout=world.timeout)
     model = workload.build()
@@ -84,26 +85,33 @@ def main() -> None:
 
     def save() -> None:
         engine.save_checkpoint(checkpoints, exclude_frozen_parameters=True)
-        if world.rank == 0:  # keep two
+        if world.rank == 0:  # keep the two newest checkpoints
             for old in sorted(checkpoints.glob("global_step*"), key=os.path.getmtime)[:-2]:
                 shutil.rmtree(old)
 
-    last, watch = min(cfg.stop_after or total, total), book_job.Watch(cfg.checkpoint_minutes)
+    last = min(cfg.stop_after or total, total)
+    watch = book_job.Watch(cfg.checkpoint_minutes)
     for step in range(engine.global_steps + 1, last + 1):
+        lr = workload.learning_rate(step, total)
         for group in optimizer.param_groups:
-            group["lr"] = lr = workload.learning_rate(step, total)
-        picks, count = sampler.training(step), workload.count(sampler.batch(step))
+            group["lr"] = lr
+        picks = sampler.training(step)
+        count = workload.count(sampler.batch(step))
         loss = torch.zeros((), device=world.device)
         for batch in workload.load("train", picks):
             share = workload.loss(engine, batch) / count
-            engine.backward(share * len(picks) * world.size)  # DeepSpeed averages over both
+            # DeepSpeed divides by the number of micro-batches and of ranks, but we want the sum.
+            engine.backward(share * len(picks) * world.size)
             engine.step()  # after the last micro-batch: reduce, clip, step and zero
             loss += share.detach()
 
         if step % cfg.log_every == 0 or step == last:
             dist.all_reduce(loss)
-            norm = engine.get_global_grad_norm()  # stage 0 keeps none in fp32
-            record.log(step, loss=loss, **({} if norm is None else {"grad_norm": norm}), lr=lr)
+            grad_norm = engine.get_global_grad_norm()
+            if grad_norm is None:  # stage 0 does not keep it in fp32
+                record.log(step, loss=loss, lr=lr)
+            else:
+                record.log(step, loss=loss, grad_norm=grad_norm, lr=lr)
         if step % (cfg.eval_every or sampler.steps_per_epoch) == 0 or step == total:
             record.log(step, **evaluate())
         if watch.save_is_due() or step == last or step % (cfg.checkpoint_every or total) == 0:

@@ -18,14 +18,17 @@ class Stage(nn.Module):
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.shrink, self.branch = (
-            nn.Sequential(
-                nn.Conv2d(width, outputs, 3, padding=1, bias=False),
-                pool,
-                nn.GroupNorm(GROUPS, outputs),
-                nn.ReLU(),
-            )
-            for width, pool in [(inputs, nn.MaxPool2d(2)), (outputs, nn.Identity())]
+        self.shrink = nn.Sequential(
+            nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
+            nn.MaxPool2d(2),
+            nn.GroupNorm(GROUPS, outputs),
+            nn.ReLU(),
+        )
+        self.branch = nn.Sequential(
+            nn.Conv2d(outputs, outputs, 3, padding=1, bias=False),
+            nn.Identity(),  # no pooling here, so that the result can be added to the input
+            nn.GroupNorm(GROUPS, outputs),
+            nn.ReLU(),
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -42,10 +45,15 @@ def main() -> None:
         torch.cuda.set_device(device)
     job = FolderJob(args, hvd.rank(), hvd.size(), gpu)
 
-    torch.manual_seed(args.seed + hvd.rank())  # no need to agree: rank 0's weights are sent round
+    # The ranks' seeds may differ, because rank 0's weights are broadcast below.
+    torch.manual_seed(args.seed + hvd.rank())
     model = nn.Sequential(
-        *map(Stage, (3, *WIDTHS), WIDTHS),
-        *(nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(WIDTHS[-1], len(job.classes))),
+        Stage(3, WIDTHS[0]),
+        Stage(WIDTHS[0], WIDTHS[1]),
+        Stage(WIDTHS[1], WIDTHS[2]),
+        nn.AdaptiveMaxPool2d(1),
+        nn.Flatten(),
+        nn.Linear(WIDTHS[2], len(job.classes)),
     ).to(device, torch.float64 if args.precision == "fp64" else torch.float32)
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)
     # Where DDP wraps the model, Horovod wraps the optimizer.
@@ -62,16 +70,19 @@ def main() -> None:
         loss.backward()  # each gradient's all-reduce starts in here
         optimizer.synchronize()  # wait for them, or we would clip this rank's own gradients
         grad_norm = nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
-        optimizer.param_groups[0]["lr"] = lr = job.learning_rate(step)
+        lr = job.learning_rate(step)
+        optimizer.param_groups[0]["lr"] = lr
         with optimizer.skip_synchronize():
             optimizer.step()
         if job.logs(step):
-            mean = hvd.allreduce(loss.detach())  # right, since all ranks have equally many samples
+            # A mean of means is right here, because all ranks have equally many samples.
+            mean = hvd.allreduce(loss.detach())
             job.record.log(step, loss=mean.item(), grad_norm=grad_norm.item(), lr=lr)
 
     totals = torch.zeros(2, dtype=torch.float64, device=device)
     with torch.no_grad():
-        for logits, labels in map(forward, job.held_out(hvd.rank(), hvd.size())):
+        for samples in job.held_out(hvd.rank(), hvd.size()):
+            logits, labels = forward(samples)
             totals[0] += F.cross_entropy(logits, labels, reduction="sum")
             totals[1] += (logits.argmax(dim=1) == labels).sum()
     if hvd.rank() == 0:

@@ -34,7 +34,7 @@ def main() -> None:
         if job.logs(done + 1):
             job.record.log(done + 1, loss=logs["loss"], lr=logs["lr"])
 
-    # Keras reports by the epoch, so here each step is one.
+    # Keras reports metrics once per epoch, so each step is made an epoch of its own.
     model.fit(
         (job.read(samples) for samples in job.batches(hvd.rank())),
         epochs=args.steps,

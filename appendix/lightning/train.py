@@ -6,6 +6,7 @@ torchrun --standalone --nproc-per-node 2 appendix/lightning/train.py
 import os
 from collections.abc import Iterator
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,11 @@ PRECISIONS = {"fp64": "64-true", "fp32": "32-true", "bf16": "bf16-mixed", "fp16"
 WITHOUT = ("compile", "activation_checkpointing", "profile", "tensorboard", "eval_every")
 
 
-class WholeOrAbsent(TorchCheckpointIO):
-    """Lightning saves by way of /tmp, and so copies over the old file: a kill would spoil both."""
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Write a checkpoint beside the old one, and then rename it.
+
+    Lightning writes to /tmp and copies over the old file. A kill during that copy would lose both.
+    """
 
     def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
         Path(path).parent.mkdir(exist_ok=True)
@@ -35,9 +39,13 @@ class WholeOrAbsent(TorchCheckpointIO):
 class Job(L.LightningModule):
     def __init__(self, workload: common.Workload) -> None:
         super().__init__()
-        self.workload, self.sampler, self.cfg = workload, workload.sampler(), workload.cfg
-        self.total, self.passes = total_steps(workload), len(self.sampler.passes())
-        self.record, self.shares = book_job.open_record("lightning", workload), list[Any]()
+        self.workload = workload
+        self.cfg = workload.cfg
+        self.sampler = workload.sampler()
+        self.total = total_steps(workload)
+        self.passes = len(self.sampler.passes())
+        self.record = book_job.open_record("lightning", workload)
+        self.shares: list[Any] = []  # each micro-batch's share of this step's loss
         self.model = workload.build()
         workload.fill(self.model)
 
@@ -58,24 +66,27 @@ class Job(L.LightningModule):
         count = self.workload.count(self.sampler.batch(self.global_step + 1))
         share = self.workload.loss(self.model, batch) / count
         self.shares.append(share.detach())
-        return share * self.passes * self.trainer.world_size  # Lightning averages over both
+        # Lightning divides by the number of micro-batches and of ranks, but we want the sum.
+        return share * self.passes * self.trainer.world_size
 
     def configure_gradient_clipping(self, optimizer: Any, *_: Any, **__: Any) -> None:
-        step, shares, self.shares = self.global_step + 1, self.shares, []
+        step = self.global_step + 1
         if self.cfg.precision == "fp16" and optimizer.defaults.get("fused"):
-            self.trainer.scaler.unscale_(optimizer)  # which Lightning leaves to a fused step
+            self.trainer.scaler.unscale_(optimizer)  # Lightning skips this for a fused optimizer
         norm = torch.nn.utils.clip_grad_norm_(self.parameters(), self.workload.max_grad_norm)
+        lr = self.workload.learning_rate(step, self.total)
         for group in optimizer.param_groups:
-            group["lr"] = lr = self.workload.learning_rate(step, self.total)
+            group["lr"] = lr
         if step % self.cfg.log_every == 0 or step == self.total:
-            loss = self.trainer.strategy.reduce(sum(shares), reduce_op="sum")
+            loss = self.trainer.strategy.reduce(sum(self.shares), reduce_op="sum")
             self.record.log(step, loss=loss, grad_norm=norm, lr=lr)
+        self.shares.clear()
 
     @torch.no_grad()
     def finish(self) -> None:
         workload, folder = self.workload, Path(self.cfg.out, "model")
         self.eval()
-        for buffer in self.buffers():  # rank 0's BatchNorm
+        for buffer in self.buffers():  # every rank scores with rank 0's BatchNorm statistics
             torch.distributed.broadcast(buffer, src=0)
         with self.trainer.precision_plugin.forward_context():
             totals = sum(workload.scores(self.model, b) * w for b, w in workload.validation())
@@ -94,8 +105,12 @@ def main() -> None:
     job = Job(common.load_workload(cfg, world))
     nodes = int(os.environ.get("GROUP_WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_NODES", "1"))
     last = Path(cfg.out, "checkpoints", "last.ckpt")
-    when: list[Any] = [{"train_time_interval": timedelta(minutes=cfg.checkpoint_minutes)}]
-    when += [{"every_n_train_steps": cfg.checkpoint_every}] * bool(cfg.checkpoint_every)
+    save_last = partial(ModelCheckpoint, last.parent, "last", enable_version_counter=False)
+    callbacks: list[Any] = [
+        save_last(train_time_interval=timedelta(minutes=cfg.checkpoint_minutes))
+    ]
+    if cfg.checkpoint_every:
+        callbacks.append(save_last(every_n_train_steps=cfg.checkpoint_every))
 
     trainer = L.Trainer(
         accelerator=cfg.device,
@@ -105,10 +120,8 @@ def main() -> None:
         precision=PRECISIONS[cfg.precision],
         max_steps=min(cfg.stop_after or job.total, job.total),
         accumulate_grad_batches=job.passes,
-        callbacks=[
-            ModelCheckpoint(last.parent, "last", enable_version_counter=False, **w) for w in when
-        ],
-        plugins=[WholeOrAbsent()],
+        callbacks=callbacks,
+        plugins=[AtomicCheckpointIO()],
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,

@@ -14,11 +14,15 @@ SHORTEST = 20  # characters
 def clean(text: str) -> str:
     """NFC, so that a letter with an accent has one spelling, and so one token."""
     text = unicodedata.normalize("NFC", INVISIBLE.sub("", text))
-    return re.sub(r"\n{3,}", "\n\n", "\n".join(line.rstrip() for line in text.split("\n"))).strip()
+    text = "\n".join(line.rstrip() for line in text.split("\n"))
+    return re.sub(r"\n{3,}", "\n\n", text).strip()
 
 
 def only(kinds: str, text: str) -> str:
-    """Letters, Marks or Numbers. str.isalpha leaves out marks: the vowels of Hindi and Thai."""
+    """Keep the characters of some Unicode categories: L for letters, M for marks, N for numbers.
+
+    str.isalpha would not do, because it leaves out marks, such as the vowels of Hindi and Thai.
+    """
     return "".join(c for c in text if unicodedata.category(c)[0] in kinds)
 
 

@@ -31,8 +31,11 @@ class Shape:
         return rows * self.hidden
 
     @property
-    def flops_a_token(self) -> int:
-        """Two a weight in forward and four in backward, and the same for attention's products."""
+    def flops_per_token(self) -> int:
+        """A weight costs 2 operations in the forward pass and 4 in the backward pass.
+
+        Attention's two products cost as much as 2 * seq_len * hidden more weights per layer.
+        """
         each_layer = 12 * self.hidden + 2 * self.seq_len
         return 6 * self.hidden * (self.layers * each_layer + self.vocabulary)
 
@@ -63,17 +66,20 @@ def build(shape: Shape, world: common.World, parts: int, seed: int) -> Any:
         attention_dropout=0.0,
     )
     # The "local" layers are plain PyTorch. For speed, Transformer Engine's take their place.
-    sizes = shape.vocabulary, shape.seq_len
     model = GPTModel(
-        config, get_gpt_layer_local_spec(), *sizes, share_embeddings_and_output_weights=True
+        config,
+        get_gpt_layer_local_spec(),
+        shape.vocabulary,
+        shape.seq_len,
+        share_embeddings_and_output_weights=True,
     )
     return model.to(world.device)
 
 
 def forward(model: Any, tokens: torch.Tensor, **options: Any) -> torch.Tensor:
     positions = torch.arange(tokens.shape[1], device=tokens.device)
-    hidden = positions[None, None, :, None] < positions  # True where a token may not look
-    return model(tokens, positions.expand_as(tokens), hidden, **options)
+    causal_mask = positions[None, None, :, None] < positions  # True where a token may not look
+    return model(tokens, positions.expand_as(tokens), causal_mask, **options)
 
 
 def _sharded_state(model: Any, optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
@@ -92,14 +98,14 @@ def checkpoints(run: Path) -> list[Path]:
 
 
 def save(run: Path, step: int, model: Any, optimizer: torch.optim.Optimizer) -> None:
-    aside = run / "checkpoints" / ".partial"
+    partial = run / "checkpoints" / ".partial"
     if dist.get_rank() == 0:
-        shutil.rmtree(aside, ignore_errors=True)
-        aside.mkdir(parents=True)
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
     dist.barrier()
-    dist_checkpointing.save(_sharded_state(model, optimizer), str(aside))
+    dist_checkpointing.save(_sharded_state(model, optimizer), str(partial))
     if dist.get_rank() == 0:
-        aside.rename(aside.with_name(f"step-{step:08d}"))
+        partial.rename(partial.with_name(f"step-{step:08d}"))
         for old in checkpoints(run)[:-2]:
             shutil.rmtree(old)
 
@@ -109,10 +115,11 @@ def load(run: Path, model: Any, optimizer: torch.optim.Optimizer | None = None) 
     if not (found := checkpoints(run)):
         return 0
     step = int(found[-1].name.removeprefix("step-"))
-    if optimizer:  # loading fills tensors that exist
+    if optimizer:  # loading only fills tensors that exist, so Adam's are made first
         for weight in model.parameters():
             optimizer.state[weight] = {
-                k: torch.zeros_like(weight) for k in ("exp_avg", "exp_avg_sq")
+                "exp_avg": torch.zeros_like(weight),
+                "exp_avg_sq": torch.zeros_like(weight),
             }
     state = dist_checkpointing.load(_sharded_state(model, optimizer), str(found[-1]))
     model.load_state_dict(state["model"])

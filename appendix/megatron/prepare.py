@@ -45,7 +45,8 @@ def texts(folder: Path, split: str) -> Iterator[str]:
 def train_tokenizer(folder: Path, size: int) -> Tokenizer:
     """Byte-pair encoding: begin with the 256 bytes, and merge the commonest pair, over and over."""
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.normalizer, tokenizer.decoder = normalizers.NFC(), decoders.ByteLevel()
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.decoder = decoders.ByteLevel()
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     words = pre_tokenizers.Split(Regex(WORD), "isolated")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
@@ -62,7 +63,8 @@ def train_tokenizer(folder: Path, size: int) -> Tokenizer:
 
 
 def compare(tokenizers: dict[str, Tokenizer], held_out: list[str]) -> None:
-    words, characters = sum(len(text.split()) for text in held_out), sum(map(len, held_out))
+    words = sum(len(text.split()) for text in held_out)
+    characters = sum(len(text) for text in held_out)
     print(f"{'tokenizer':24}vocabulary  tokens a word  tokens a character")
     for name, tokenizer in tokenizers.items():
         tokens = sum(map(len, tokenizer.encode_batch(held_out, add_special_tokens=False)))
@@ -75,8 +77,9 @@ def write_indexed(folder: Path, split: str, tokenizer: Tokenizer) -> None:
     from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
 
     dtype = DType.optimal_dtype(tokenizer.get_vocab_size())
-    builder, rest = IndexedDatasetBuilder(str(folder / f"{split}.bin"), dtype), texts(folder, split)
-    while chunk := list(islice(rest, 1000)):
+    builder = IndexedDatasetBuilder(str(folder / f"{split}.bin"), dtype)
+    documents = texts(folder, split)
+    while chunk := list(islice(documents, 1000)):
         for encoded in tokenizer.encode_batch(chunk):
             builder.add_item(torch.tensor([*encoded.ids, tokenizer.token_to_id(END)]))
             builder.end_document()
@@ -84,11 +87,11 @@ def write_indexed(folder: Path, split: str, tokenizer: Tokenizer) -> None:
     print(f"{split}: {np.sum(builder.sequence_lengths):,} tokens")
 
 
-def rival(name: str) -> Tokenizer:
+def load_tokenizer(name: str) -> Tokenizer:
     try:
-        return (
-            Tokenizer.from_file(name) if Path(name).is_file() else Tokenizer.from_pretrained(name)
-        )
+        if Path(name).is_file():
+            return Tokenizer.from_file(name)
+        return Tokenizer.from_pretrained(name)
     except Exception as error:
         raise common.BadInput(
             f"cannot get the tokenizer {name} ({error}). With no network, pass --compare-with ''."
@@ -107,17 +110,17 @@ def main() -> None:
         parser.error("--vocab-size must hold the 256 bytes and the end of a text")
     if args.out.exists():
         raise common.BadInput(f"{args.out} exists already. Choose another --out.")
-    rivals = {args.compare_with: rival(args.compare_with)} if args.compare_with else {}
+    others = {args.compare_with: load_tokenizer(args.compare_with)} if args.compare_with else {}
 
-    aside = args.out.with_name(f".{args.out.name}.partial")
-    shutil.rmtree(aside, ignore_errors=True)
-    aside.mkdir(parents=True)
-    write_clean_text(args.data, aside)
-    tokenizer = train_tokenizer(aside, args.vocab_size)
-    compare({"yours": tokenizer, **rivals}, list(islice(texts(aside, "val"), 10_000)))
+    partial = args.out.with_name(f".{args.out.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    write_clean_text(args.data, partial)
+    tokenizer = train_tokenizer(partial, args.vocab_size)
+    compare({"yours": tokenizer, **others}, list(islice(texts(partial, "val"), 10_000)))
     for split in "train", "val":
-        write_indexed(aside, split, tokenizer)
-    aside.rename(args.out)
+        write_indexed(partial, split, tokenizer)
+    partial.rename(args.out)
     print(f"Ready: --data {args.out}")
 
 

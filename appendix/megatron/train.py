@@ -4,6 +4,7 @@ torchrun --standalone --nproc-per-node 2 appendix/megatron/train.py --data data/
 """
 
 import argparse
+import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -24,9 +25,20 @@ from appendix.book_job import Watch
 from appendix.record import Record, default_folder
 from common.runtime.files import sampled_sha256
 
-NUMBERS = {"layers": 2, "hidden": 128, "heads": 4, "seq-len": 128, "tensor-parallel": 2}
-NUMBERS |= {"steps": 200, "batch-size": 16, "micro-batch-size": 8, "seed": 1, "log-every": 10}
-NUMBERS |= {"checkpoint-minutes": 5, "stop-after": 10**9}
+NUMBERS = {
+    "layers": 2,
+    "hidden": 128,
+    "heads": 4,
+    "seq-len": 128,
+    "tensor-parallel": 2,
+    "steps": 200,
+    "batch-size": 16,
+    "micro-batch-size": 8,
+    "seed": 1,
+    "log-every": 10,
+    "checkpoint-minutes": 5,
+    "stop-after": 10**9,
+}
 
 
 def read_flags() -> argparse.Namespace:
@@ -50,7 +62,11 @@ def datasets(args: argparse.Namespace, shape: gpt.Shape) -> list[Any]:
     config = GPTDatasetConfig(
         args.seed,
         shape.seq_len,
-        blend_per_split=[*(([str(args.data / split)], None) for split in ("train", "val")), None],
+        blend_per_split=[
+            ([str(args.data / "train")], None),  # the files, and no weights to blend them by
+            ([str(args.data / "val")], None),
+            None,  # there is no test split
+        ],
         path_to_cache=str(args.out / "order"),
         tokenizer=MegatronTokenizer.from_pretrained(  # the data is tokens already
             metadata_path={"library": "null"}, vocab_size=shape.vocabulary
@@ -64,13 +80,13 @@ def datasets(args: argparse.Namespace, shape: gpt.Shape) -> list[Any]:
     return BlendedMegatronDatasetBuilder(GPTDataset, sizes, lambda: True, config).build()[:2]
 
 
-def clip(model: Any, most: float) -> torch.Tensor:
+def clip(model: Any, max_norm: float) -> torch.Tensor:
     """Add up the slices of split weights. Those that every rank holds whole count once."""
     first = parallel_state.get_tensor_model_parallel_rank() == 0
     mine = [w.grad for w in model.parameters() if first or getattr(w, "tensor_model_parallel", 0)]
     square = torch.nn.utils.get_total_norm(mine).square()
     dist.all_reduce(square, group=parallel_state.get_tensor_model_parallel_group())
-    torch.nn.utils.clip_grads_with_norm_(model.parameters(), most, square.sqrt())
+    torch.nn.utils.clip_grads_with_norm_(model.parameters(), max_norm, square.sqrt())
     return square.sqrt()
 
 
@@ -78,12 +94,11 @@ def clip(model: Any, most: float) -> torch.Tensor:
 def main() -> None:
     args = read_flags()
     vocabulary = Tokenizer.from_file(str(args.data / "tokenizer.json")).get_vocab_size()
-    shape = gpt.Shape(
-        args.layers, args.hidden, args.heads, args.seq_len, -(-vocabulary // 128) * 128
-    )
+    padded = math.ceil(vocabulary / 128) * 128
+    shape = gpt.Shape(args.layers, args.hidden, args.heads, args.seq_len, padded)
     if args.estimate:
         tokens = args.steps * args.batch_size * shape.seq_len
-        flops = tokens * shape.flops_a_token
+        flops = tokens * shape.flops_per_token
         print(
             f"{shape.weights:,} weights, {tokens:,} tokens, {tokens / shape.weights:.2g} a weight"
         )
@@ -99,12 +114,18 @@ def main() -> None:
     ddp = DistributedDataParallel(model, process_group=copies)
     optimizer = torch.optim.AdamW(model.parameters(), args.lr, (0.9, 0.95), weight_decay=0.01)
 
-    fixed = {name: getattr(args, name) for name in ("steps", "batch_size", "lr", "seed")}
-    fixed |= {"data": sampled_sha256(args.data / "train.bin"), "shape": asdict(shape)}
+    fixed = {  # what a resume may not change
+        "steps": args.steps,
+        "batch_size": args.batch_size,
+        "lr": args.lr,
+        "seed": args.seed,
+        "data": sampled_sha256(args.data / "train.bin"),
+        "shape": asdict(shape),
+    }
     precision = "bf16" if cfg.precision == "bf16" else "fp32"  # there is no scaler here
     facts = {"world_size": world.size, "device": cfg.device, "precision": precision}
     record = Record(args.out, world.rank, fixed, tensor_parallel=args.tensor_parallel, **facts)
-    dist.barrier()  # the folder has been checked
+    dist.barrier()  # rank 0 must check the folder before any rank writes to it
     done = gpt.load(args.out, model, optimizer)
     record.begin(done, args.batch_size)
     if world.rank == 0:
@@ -114,8 +135,9 @@ def main() -> None:
         raise common.BadInput(f"the held-out text is shorter than --seq-len {shape.seq_len}")
 
     def summed_losses(model: Any, dataset: Any, rows: range) -> Any:
-        """Of this copy's share of the rows, a micro-batch at a time."""
-        mine, size = rows[copies.rank() :: copies.size()], args.micro_batch_size
+        """Yield each micro-batch's share of the mean loss, for this copy's part of the rows."""
+        mine = rows[copies.rank() :: copies.size()]
+        size = args.micro_batch_size
         for start in range(0, len(mine), size):
             batch = default_collate([dataset[row] for row in mine[start : start + size]])
             tokens, labels = world.put(batch["tokens"]), world.put(batch["labels"])
@@ -123,7 +145,9 @@ def main() -> None:
                 losses = gpt.forward(model, tokens, labels=labels)  # the logits stay split
             yield losses.sum() / (len(rows) * shape.seq_len)
 
-    step, last, watch = done, min(args.stop_after, args.steps), Watch(args.checkpoint_minutes)
+    last = min(args.stop_after, args.steps)
+    watch = Watch(args.checkpoint_minutes)
+    step = done  # in case no step is left to do
     for step in range(done + 1, last + 1):
         loss = torch.zeros((), device=world.device)
         rows = range((step - 1) * args.batch_size, step * args.batch_size)
@@ -131,7 +155,7 @@ def main() -> None:
             (share * copies.size()).backward()
             loss += share.detach()
         grad_norm = clip(model, 1.0)
-        lr = args.lr * min(20 * step, args.steps + 1 - step) / args.steps  # up, then down
+        lr = args.lr * min(20 * step, args.steps + 1 - step) / args.steps  # warm up, then decay
         optimizer.param_groups[0]["lr"] = lr
         optimizer.step()
         optimizer.zero_grad()

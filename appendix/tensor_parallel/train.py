@@ -23,9 +23,12 @@ from appendix import book_job
 
 # Cut the first matrices of a pair by output and the last by input: one all-reduce joins the parts.
 PLAN = {
-    **{f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"},
+    "self_attn.q_proj": ColwiseParallel(),
+    "self_attn.k_proj": ColwiseParallel(),
+    "self_attn.v_proj": ColwiseParallel(),
     "self_attn.o_proj": RowwiseParallel(),
-    **{f"mlp.{name}_proj": ColwiseParallel() for name in ("gate", "up")},
+    "mlp.gate_proj": ColwiseParallel(),
+    "mlp.up_proj": ColwiseParallel(),
     "mlp.down_proj": RowwiseParallel(),
 }
 
@@ -40,20 +43,21 @@ def check_fits(model: Any, block: torch.nn.Module, parts: int) -> None:
 @common.program
 def main() -> None:
     own = book_job.flags()
-    own.add_argument("--tensor-parallel", type=int, default=2, help="ranks a product (default: 2)")
+    own.add_argument("--tensor-parallel", type=int, default=2, help="ranks per group (default: 2)")
     without = ("shard_size", "lora_rank")
     args, cfg = book_job.read_settings(own, without=without, workload="llm", sharded=True)
     world = common.find_world(cfg, distributed=True)  # asks torchrun, srun or mpirun
     parts = args.tensor_parallel
     if parts < 1 or world.size % parts:
         raise common.BadInput(f"--tensor-parallel {parts} must divide the {world.size} rank(s)")
-    if cfg.precision == "fp16":  # the scaler would not tell a team-mate of an overflow
+    if cfg.precision == "fp16":  # the scaler would not tell the group's other ranks of an overflow
         raise common.BadInput("fp16 is not safe here: pass --precision bf16 or fp32")
     # Ranks that split a product need the same samples, so to the sampler they are one rank.
-    teams = replace(world, rank=world.rank // parts, size=world.size // parts)
-    workload = common.load_workload(cfg, teams)
-    sampler, workload.world = workload.sampler(), world
+    groups = replace(world, rank=world.rank // parts, size=world.size // parts)
+    workload = common.load_workload(cfg, groups)
+    sampler = workload.sampler()
     workload.sampler = lambda: sampler  # type: ignore[method-assign]
+    workload.world = world  # all but the sampler must see the real ranks
     device = world.device
 
     # Every rank runs this whole script. Here they meet, and wait until all have come.
@@ -61,8 +65,8 @@ def main() -> None:
     # We leave out device_id here, because torch 2.8 cannot make a grid if it is given.
     dist.init_process_group(backend, timeout=world.timeout)
 
-    # Neighbours, which share a node, split the products. FSDP shards across the teams.
-    grid = init_device_mesh(device.type, (teams.size, parts), mesh_dim_names=("shard", "tensor"))
+    # Neighbours, which share a node, split the products. FSDP shards across the groups.
+    grid = init_device_mesh(device.type, (groups.size, parts), mesh_dim_names=("shard", "tensor"))
     mesh = grid["shard"]
 
     torch.backends.cudnn.benchmark = True  # time each convolution's kernels once, keep the fastest
@@ -117,7 +121,7 @@ def main() -> None:
                 with autocast():
                     share = workload.loss(model, batch) / step.count
                 # The shares must be added up, but FSDP averages: undo its division.
-                scaler.scale(share * teams.size).backward()
+                scaler.scale(share * groups.size).backward()
                 loss += share.detach()  # not .item(), which would wait for the GPU
             dist.all_reduce(loss, group=mesh.get_group())  # for the log only
 

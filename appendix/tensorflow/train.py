@@ -33,9 +33,10 @@ def choose_strategy(gpus: list[Any], cpu_replicas: int) -> tuple[Any, int]:
     tf.config.set_visible_devices(gpus[local : local + 1], "GPU")
     # Each task must know the address of every other. The resolver reads Slurm's node list.
     port = int(os.environ.get("MASTER_PORT", 8888))
+    # It uses the numbers of GPUs only to count tasks, and fails if it finds none: hence the 64.
     slurm = tf.distribute.cluster_resolver.SlurmClusterResolver(
         port_base=port, gpus_per_node=64, gpus_per_task=1, auto_set_gpu=False
-    )  # it only counts tasks by these GPUs, and fails on none
+    )
     cluster = slurm.cluster_spec().as_dict()  # sorted as text: node10 comes before node9
     rank = cluster["worker"].index(f"{os.environ['SLURMD_NODENAME']}:{port + local}")
     task = {"type": "worker", "index": rank}
@@ -51,7 +52,8 @@ def main() -> None:
     if args.loader == "dali" and not importlib.util.find_spec("nvidia.dali_tf_plugin"):
         refuse("--loader dali needs DALI's plug-in: see appendix/tensorflow/README.md")
     gpus = tf.config.list_physical_devices("GPU")
-    gpus = gpus if wants_gpu(bool(gpus)) else []
+    if not wants_gpu(bool(gpus)):
+        gpus = []
     strategy, rank = choose_strategy(gpus, args.cpu_replicas)
     job = FolderJob(args, rank, strategy.num_replicas_in_sync, bool(gpus))
     share = args.batch_size // job.replicas
@@ -69,7 +71,8 @@ def main() -> None:
 
     def on_each_replica(pixels: Any, labels: Any) -> Any:
         with tf.GradientTape() as tape:
-            loss = forward(pixels, labels)[0] / args.batch_size  # the whole batch's, not `share`
+            summed, _ = forward(pixels, labels)
+            loss = summed / args.batch_size  # the global batch size, not this replica's share
         gradients = tape.gradient(loss, model.trainable_variables)
         optimizer.apply(gradients)  # adds the replicas' gradients up, and steps
         return loss
@@ -96,7 +99,8 @@ def main() -> None:
     )
     batches = iter(strategy.distribute_datasets_from_function(feed, options))
     for step in range(1, args.steps + 1):
-        optimizer.learning_rate = lr = job.learning_rate(step)
+        lr = job.learning_rate(step)
+        optimizer.learning_rate = lr
         loss = train_step(next(batches))
         if job.logs(step):
             job.record.log(step, loss=loss, lr=lr)
