@@ -6,7 +6,7 @@ SHELL = bash
 RUN = "$(VENV)/bin/python"
 FOUND = "$(or $(PYTHON),$(shell test -f "$(VENV)/ladder-setup" && echo "$(VENV)/bin/python"),python3)"
 PYTEST = $(RUN) -m pytest
-IN_VENV = tour test test-slurm test-appendix test-pages test-slow pages lint bench engines-with-torch
+IN_VENV = tour smoke test test-slurm test-appendix test-pages test-slow pages lint bench engines-with-torch
 
 .PHONY: setup $(IN_VENV) engines-without-torch gpu-check
 
@@ -18,11 +18,15 @@ $(IN_VENV): setup
 tour:
 	$(RUN) -m ladder tour $(if $(value DATA),--data "$$DATA")
 
-test:
-	$(PYTEST) -n 2 --dist worksteal -m "not gpu and not slow and not slurm and not appendix and not pages"
+smoke:
+	$(PYTEST) -m smoke tests/test_same_loss.py
 
+test:
+	$(PYTEST)
+
+# These tests spend much of their time waiting, so more of them run at once than there are cores.
 test-slurm:
-	$(PYTEST) -m slurm
+	$(PYTEST) -n 4 --dist worksteal -m "slurm and not slow"
 
 engines-with-torch:
 	PYTHON=$(RUN) appendix/install.sh accelerate deepspeed lightning megatron tensor_parallel
@@ -33,10 +37,10 @@ engines-without-torch:
 	source appendix/activate.sh tensorflow && pip install -q --no-build-isolation -r appendix/tensorflow/requirements-dali.txt
 
 test-appendix: engines-with-torch engines-without-torch
-	$(PYTEST) -m appendix
+	$(PYTEST) -n 3 --dist worksteal -m "appendix and not slow"
 
 test-pages:
-	$(PYTEST) -n 2 -m pages
+	$(PYTEST) -n 3 --dist worksteal -m "pages and not slow"
 
 pages:
 	$(RUN) docs/refresh.py

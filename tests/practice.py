@@ -3,16 +3,23 @@
 import re
 import sys
 
+import pytest
+
 from helpers import ROOT, shell, wait_until
 
 LADDER = [sys.executable, "-m", "ladder"]
 TWO_NODES = ["--nodes=2", "--ntasks-per-node=1", "--gpus-per-node=1"]
+SUBMITTED = set()  # every job file that this process has submitted
+
+
+def job_param(name, *values):
+    """A row for parametrize, of a test that submits the job file `name`."""
+    return pytest.param(name, *values, marks=pytest.mark.job_file(name))
 
 
 class Cluster:
     def __init__(self, folder):
         self.folder = folder
-        self.submitted = set()
         self.env = {"LADDER_CLUSTER_DIR": folder / "state"}
 
     def manage(self, *words, env=None, **options):
@@ -24,7 +31,7 @@ class Cluster:
     def submit(self, *words, site=None, **options):
         """With `site`, as a user would after sourcing that profile."""
         here = options.get("cwd", ROOT)
-        self.submitted |= {here / word for word in words if str(word).endswith(".sbatch")}
+        SUBMITTED.update(here / word for word in words if str(word).endswith(".sbatch"))
         sbatch = ["sbatch", "--parsable", f"--output={self.folder}/%j.out", *words]
         if site:
             sbatch = ["bash", "-c", 'source "$0" && "$@"', site, *sbatch]

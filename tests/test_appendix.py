@@ -10,6 +10,7 @@ import pytest
 
 from engines import here, job, run
 from helpers import distance, ladder, train
+from suites import slow
 
 pytestmark = pytest.mark.appendix
 
@@ -27,13 +28,14 @@ def in_fp32(jobs, tmp_path_factory):
     return train(2, tmp_path_factory.mktemp("fp32"), *jobs["llm"], *FP32)
 
 
-@pytest.mark.parametrize("flags", [[0], [1], [2], [2, "--cpu-offload"]], ids=str)
+@pytest.mark.parametrize("flags", [slow([0]), slow([1]), slow([2]), [2, "--cpu-offload"]], ids=str)
 def test_deepspeed_follows_chapter_02(flags, jobs, in_fp32, tmp_path):
     made = run("deepspeed", tmp_path, *jobs["llm"], *FP32, "--zero", *flags, ranks=2)
-    metrics = ["loss", "val_loss", *["grad_norm"] * bool(flags[0])]
+    metrics = ["loss", "val_loss"] if flags == [0] else ["loss", "val_loss", "grad_norm"]
     assert close(made, in_fp32, 1e-5, metrics) and made.summary["world_size"] == 2
 
 
+@pytest.mark.job_file("appendix/deepspeed/train.sbatch")
 def test_deepspeed_3_stops_profiles_and_resumes_as_a_job(cluster, jobs, in_fp32, texts, tmp_path):
     from stock import held_out_loss, load_tuned
 
@@ -50,6 +52,7 @@ def test_deepspeed_3_stops_profiles_and_resumes_as_a_job(cluster, jobs, in_fp32,
     assert "follows" in ladder("compare", in_fp32.out, tmp_path, "--tolerance", 1e-5)
 
 
+@pytest.mark.slow
 def test_deepspeed_tunes_and_resumes_lora_in_bf16(jobs, pretrained, tmp_path):
     flags = [*jobs["llm"], "--precision", "bf16", "--model", pretrained, "--lora-rank", 4]
     flags += ["--lr", 1e-2, "--activation-checkpointing"]
@@ -66,6 +69,7 @@ def test_tensor_parallel_follows_chapter_02_and_shares_05s_checkpoints(jobs, ref
     assert close(train(5, tmp_path, *jobs["llm"], ranks=2), reference("llm"), 1e-6)
 
 
+@pytest.mark.job_file("appendix/tensor_parallel/train.sbatch")
 def test_tensor_parallel_2_by_2_with_pretrained_weights(cluster, jobs, pretrained, tmp_path):
     import torch
 
@@ -80,12 +84,14 @@ def test_tensor_parallel_2_by_2_with_pretrained_weights(cluster, jobs, pretraine
     torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
 
 
+@pytest.mark.job_file("appendix/accelerate/train.sbatch")
 def test_accelerate_follows_chapter_02(cluster, jobs, reference, tmp_path):
     run("accelerate", tmp_path, *jobs["images"], "--stop-after", 7, ranks=2)
     made = job(cluster, "accelerate", tmp_path, *jobs["images"])
     assert close(made, reference("images"), 1e-9) and made.summary["world_size"] == 2
 
 
+@pytest.mark.job_file("appendix/lightning/train.sbatch")
 def test_lightning_follows_chapter_02(cluster, jobs, tmp_path):
     flags = [*jobs["images"], "--micro-batch-size", 8]
     run("lightning", tmp_path / "run", *flags, "--stop-after", 7, ranks=2)
@@ -126,14 +132,18 @@ def learned(made):
 
 
 @pytest.mark.parametrize("script", ["train.py", "train_keras.py"])
+@pytest.mark.job_file("appendix/horovod/train.sbatch")
 def test_horovod_follows_its_own_single_process(script, cluster, folder_job, tmp_path):
     one = run("horovod", tmp_path / "one", *folder_job, script=script)
     two = job(cluster, "horovod", tmp_path / "two", *folder_job, env={"LADDER_SCRIPT": script})
-    metrics = ["loss", "val_loss", "val_accuracy", *["grad_norm"] * (script == "train.py")]
+    metrics = ["loss", "val_loss", "val_accuracy"]
+    if script == "train.py":
+        metrics.append("grad_norm")
     assert close(one, two, 1e-9, metrics) and learned(two) and two.summary["world_size"] == 2
     assert "not empty" in here("horovod", *folder_job, "--out", one.out, script=script, code=2)
 
 
+@pytest.mark.job_file("appendix/tensorflow/train.sbatch")
 def test_tensorflow_follows_its_own_single_process(cluster, folder_job, tmp_path):
     one = run("tensorflow", tmp_path / "one", *folder_job)
     mirrored = run("tensorflow", tmp_path / "mirrored", *folder_job, "--cpu-replicas", 2)

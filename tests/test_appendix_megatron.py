@@ -51,6 +51,7 @@ def test_text_is_cleaned_and_comes_back_from_the_indexed_dataset(prepared):
     assert ours < 1.5 and gpt2 > 5, output
 
 
+@pytest.mark.job_file("appendix/megatron/train.sbatch")
 def test_two_ranks_follow_one_resume_learn_and_sample(prepared, cluster, tmp_path):
     flags = ["--data", prepared[0], *SMALL]
     one = run("megatron", tmp_path / "one", *flags, "--tensor-parallel", 1)

@@ -28,6 +28,7 @@ from helpers import (
     wait_until,
 )
 from practice import TWO_NODES, write_site
+from suites import slow
 
 PACKAGES = Path(sysconfig.get_path("purelib"))
 ABSENT = ("transformers", "datasets", "peft", "safetensors", "huggingface_hub", "tqdm", "ladder")
@@ -88,6 +89,11 @@ PYXIS = (
     else "pyxis-stand-in"
 )
 JOB_FILES = {"apptainer": "apptainer", "enroot": "enroot", "pyxis": "train"}
+RUNTIMES = [
+    pytest.param("apptainer", marks=pytest.mark.job_file("06_containers/apptainer.sbatch")),
+    pytest.param(ENROOT, marks=pytest.mark.job_file("06_containers/enroot.sbatch")),
+    pytest.param(PYXIS, marks=pytest.mark.job_file("06_containers/train.sbatch")),
+]
 
 
 class Runtime:
@@ -107,12 +113,13 @@ class Runtime:
         self.site = write_site(tmp_path, *lines)
 
 
-@pytest.fixture(params=["apptainer", ENROOT, PYXIS])
+@pytest.fixture
 def runtime(request, tmp_path):
     return Runtime(request.param, request, tmp_path)
 
 
 @on_cluster
+@pytest.mark.parametrize("runtime", RUNTIMES, indirect=True)
 def test_two_nodes_give_chapter_02s_losses(runtime, cluster, jobs, reference, tmp_path):
     """The data and the output lie outside the usual mounts, and the host offers a false torch."""
     for place in "path", f"home/.local/lib/python3.{sys.version_info.minor}/site-packages":
@@ -135,6 +142,7 @@ def test_two_nodes_give_chapter_02s_losses(runtime, cluster, jobs, reference, tm
 
 
 @on_cluster
+@pytest.mark.parametrize("runtime", ["apptainer", slow(ENROOT), slow(PYXIS)], indirect=True)
 def test_another_chapter_saves_and_requeues_inside(runtime, cluster, tmp_path):
     flags = [*EXACT_LINE, "--workload", WORKLOADS / "slow_line.py", "--steps", 60, "--log-every", 1]
     env = {"LADDER_CHAPTER": "05_fsdp", "LADDER_RUNS": tmp_path / "runs"}
@@ -146,11 +154,13 @@ def test_another_chapter_saves_and_requeues_inside(runtime, cluster, tmp_path):
 
 
 @on_cluster
-@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.job_file("06_containers/jupyter.sbatch")
+@pytest.mark.parametrize("inside", [slow(False), True])
 def test_jupyter_serves_only_with_its_token(inside, cluster, request, tmp_path):
     needs("jupyterlab")
     site = Runtime("apptainer", request, tmp_path).site if inside else None
-    flags = [*["--container"] * inside, f"--ServerApp.root_dir={tmp_path}/notebooks"]
+    flags = ["--container"] if inside else []
+    flags.append(f"--ServerApp.root_dir={tmp_path}/notebooks")
     (tmp_path / "notebooks").mkdir()
     job = cluster.submit("06_containers/jupyter.sbatch", *flags, site=site)
     try:
@@ -231,12 +241,6 @@ def test_an_import_by_a_stand_in_is_whole_or_absent(name, uri, tmp_path):
     assert list(image.parent.iterdir()) == [image] and "exists" in shell(*command, code=2)
     assert calls(tmp_path)[-1]["words"][-1] == uri
     assert all(cache.startswith(f"{tmp_path}/scratch") for cache in calls(tmp_path)[-1]["caches"])
-
-
-def test_outside_a_container_chapter_06_says_so_and_trains(jobs, reference, tmp_path):
-    outside = "import common.runtime.container as c; c._image = lambda: None"  # CI may be in one
-    run = train(6, tmp_path, *jobs["images"], ranks=2, before=outside)
-    assert "Not in a container" in run.output and distance(run, reference("images")) < 1e-9
 
 
 def test_a_torch_of_the_hosts_is_refused(tmp_path):

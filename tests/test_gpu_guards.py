@@ -11,11 +11,30 @@ from common.performance.stopwatch import Stopwatch
 from common.steps import make_steps
 
 from helpers import CHAPTERS, WORKLOADS, Job, distance, make_workload, needs, train
+from suites import slow
 
 
-@pytest.mark.parametrize("workload", ["images", "llm"])
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize(("chapter", "ranks"), [(2, 1), (3, 1), (4, 2), (5, 2)])
+@pytest.mark.parametrize(
+    ("chapter", "ranks", "precision", "workload"),
+    [
+        (2, 1, "bf16", "images"),
+        (2, 1, "fp16", "llm"),
+        (3, 1, "fp16", "llm"),
+        (4, 2, "bf16", "llm"),
+        (4, 2, "fp16", "images"),
+        (5, 2, "bf16", "images"),
+        (5, 2, "fp16", "llm"),
+        slow(2, 1, "bf16", "llm"),
+        slow(2, 1, "fp16", "images"),
+        slow(3, 1, "bf16", "images"),
+        slow(3, 1, "bf16", "llm"),
+        slow(3, 1, "fp16", "images"),
+        slow(4, 2, "bf16", "images"),
+        slow(4, 2, "fp16", "llm"),
+        slow(5, 2, "bf16", "llm"),
+        slow(5, 2, "fp16", "images"),
+    ],
+)
 def test_16_bits_train_and_resume(chapter, ranks, precision, workload, jobs, reference, tmp_path):
     job = [*jobs[workload], "--precision", precision, "--steps", 10]  # 16 bits are slow on a CPU
     train(chapter, tmp_path, *job, "--stop-after", 4, ranks=ranks)
@@ -79,13 +98,26 @@ common.Run._finish = leave
 @pytest.mark.parametrize(
     "flags", [["images", "--loader", "memory"], ["images", "--loader", "torch"], ["llm"]], ids=str
 )
-def test_steps_on_meta_find_no_stray_cpu_tensor_and_no_sync(flags, jobs, tmp_path):
+def test_steps_on_meta_find_no_stray_cpu_tensor_and_no_sync(flags, jobs):
     """Tensors on `meta` cannot mix with the CPU's, nor be read: as a GPU's should not be."""
     job = [*jobs[flags[0]], *flags[1:], "--precision", "fp32", "--stop-after", 3]
     assert "steps on meta: 3" in Job(2, *job, before=ON_META).wait().output
-    for right, wrong in ("share.detach()", "share.item()"), (", device=device)", ").expand(2)"):
-        (tmp_path / "broken.py").write_text(CHAPTERS[2].read_text().replace(right, wrong))
-        assert Job(tmp_path / "broken.py", *job, before=ON_META).wait().codes == [1]
+
+
+@pytest.mark.parametrize(
+    ("wrong", "cause"),
+    [
+        ("share.item()", "Tensor.item() cannot be called on meta tensors"),
+        ("(share.detach() * torch.ones(2)).mean()", "is not on the expected device meta"),
+    ],
+)
+def test_meta_shows_a_planted_sync_and_a_planted_cpu_tensor(wrong, cause, jobs, tmp_path):
+    source = CHAPTERS[2].read_text()
+    assert "share.detach()" in source
+    (tmp_path / "broken.py").write_text(source.replace("share.detach()", wrong))
+    flags = [*jobs["images"], "--precision", "fp32", "--stop-after", 3]
+    job = Job(tmp_path / "broken.py", *flags, before=ON_META).wait()
+    assert job.codes == [1] and cause in job.output and wrong in job.output, job.output
 
 
 def replicate(model):

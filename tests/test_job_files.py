@@ -1,6 +1,8 @@
 """What can be checked of the shell files without a scheduler."""
 
+import re
 import shutil
+import sys
 
 import pytest
 
@@ -18,6 +20,14 @@ def test_shellcheck():
     files = tracked("*.sh", "*/*.sh", "*/*/*.sh", "*/*.sbatch", "*/*/*.sbatch")
     files += tracked("slurm/bin/*", ".ci/run")
     assert shell("shellcheck", *files, cwd=ROOT) == ""
+
+
+def test_ci_runs_every_job_file():
+    """A test declares what it submits with the `job_file` mark, and suites.py holds it to that."""
+    in_ci = ["-m", "(slurm or appendix) and not slow"]
+    listing = shell(sys.executable, "-m", "pytest", "--collect-only", "-q", *in_ci, cwd=ROOT)
+    declared = {ROOT / name for name in re.findall(r"^submits (\S+)$", listing, re.MULTILINE)}
+    assert len(declared) > 20 and declared == set(tracked("*/*.sbatch", "*/*/*.sbatch"))
 
 
 def test_without_slurm_the_cluster_says_what_to_install(monkeypatch):

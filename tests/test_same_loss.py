@@ -1,31 +1,64 @@
 """The book's claim: every rung does the same job."""
 
+import functools
+import re
+
 import pytest
 import torch
 
-from helpers import CHAPTERS, WORKLOADS, distance, train
+from helpers import CHAPTERS, WORKLOADS, Job, distance, train
+from suites import slow, smoke
 
 TOLERANCE = {"images": 1e-9, "llm": 1e-6}
 both = pytest.mark.parametrize("workload", TOLERANCE)
+# The tests may themselves be running in a container.
+OUTSIDE_ANY_CONTAINER = "import common.runtime.container as c; c._image = lambda: None"
+
+
+@pytest.fixture(scope="module")
+def rung(jobs, tmp_path_factory):
+    """A chapter's run of a job, made once for all the tests that look at it."""
+
+    @functools.cache
+    def run(chapter, ranks, workload):
+        out = tmp_path_factory.mktemp("rung")
+        return train(chapter, out, *jobs[workload], ranks=ranks, before=OUTSIDE_ANY_CONTAINER)
+
+    return run
+
+
+@pytest.mark.smoke
+def test_chapter_01_learns(pictures):
+    job = Job(1, "--data", pictures, "--epochs", 6).wait()
+    assert job.codes == [0], job.output
+    losses = [float(loss) for loss in re.findall(r"^epoch .*?loss ([\d.]+)", job.output, re.M)]
+    assert len(losses) == 6 and losses[-1] < losses[0], job.output
 
 
 @both
-@pytest.mark.parametrize(("chapter", "ranks"), [(3, 1), (4, 1), (4, 2), (4, 4), (5, 2)])
-def test_rung_follows_chapter_02(chapter, ranks, workload, jobs, reference, tmp_path):
-    run = train(chapter, tmp_path, *jobs[workload], ranks=ranks)
+@pytest.mark.parametrize(
+    ("chapter", "ranks"), [smoke(3, 1), (4, 1), smoke(4, 2), (4, 4), smoke(5, 2), smoke(6, 2)]
+)
+def test_rung_follows_chapter_02(chapter, ranks, workload, rung, reference):
+    run = rung(chapter, ranks, workload)
     assert len(run.curve("loss")) == 20
     assert distance(run, reference(workload)) < TOLERANCE[workload]
     assert run.summary["world_size"] == ranks
     assert run.summary["val_samples"] == 101
 
 
+def test_outside_a_container_chapter_06_says_so(rung):
+    assert "Not in a container" in rung(6, 2, "images").output
+
+
 @both
+@pytest.mark.smoke
 def test_the_reference_learns(workload, reference):
     losses = reference(workload).values("loss")
     assert sum(losses[-5:]) < 0.8 * sum(losses[:5])
 
 
-@both
+@pytest.mark.parametrize("workload", [slow("images"), "llm"])
 @pytest.mark.parametrize(
     ("chapter", "right", "wrong"),
     [
@@ -52,8 +85,17 @@ def test_one_run_climbs_from_02_through_04_to_05(workload, jobs, reference, tmp_
     assert distance(run, reference(workload)) < TOLERANCE[workload]
 
 
-@both
-@pytest.mark.parametrize(("first", "then", "ranks"), [(5, 2, 1), (5, 5, 4), (4, 4, 4)])
+@pytest.mark.parametrize(
+    ("first", "then", "ranks", "workload"),
+    [
+        (5, 2, 1, "images"),
+        (5, 5, 4, "llm"),
+        (4, 4, 4, "images"),
+        slow(5, 2, 1, "llm"),
+        slow(5, 5, 4, "images"),
+        slow(4, 4, 4, "llm"),
+    ],
+)
 def test_saved_on_2_ranks_resumed_on_others(
     first, then, ranks, workload, jobs, reference, tmp_path
 ):
@@ -77,8 +119,8 @@ def test_options_change_nothing(chapter, ranks, flags, workload, jobs, reference
     assert distance(run, reference(workload)) < TOLERANCE[workload]
 
 
-def test_exported_weights_are_the_same(jobs, reference, tmp_path):
-    run = train(5, tmp_path, *jobs["images"], ranks=2)
+def test_exported_weights_are_the_same(rung, reference):
+    run = rung(5, 2, "images")
     exported = [torch.load(r.out / "model" / "model.pt") for r in (run, reference("images"))]
     torch.testing.assert_close(*exported, atol=1e-9, rtol=0)
 

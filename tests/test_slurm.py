@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from helpers import EXACT_LINE, ROOT, WORKLOADS, Result, distance, missing, shell, train
-from practice import TWO_NODES, Cluster, write_site
+from practice import TWO_NODES, Cluster, job_param, write_site
 
 pytestmark = pytest.mark.slurm
 
@@ -24,12 +24,12 @@ def one_per_node(name):
 @pytest.mark.parametrize(
     ("name", "ranks", "launcher"),
     [
-        ("02_single_gpu/train.sbatch", 1, "srun"),
-        ("03_data_parallel/train.sbatch", 1, "srun"),
-        ("04_ddp/train.sbatch", 4, "srun"),
-        ("04_ddp/torchrun.sbatch", 4, "torchrun"),
-        ("04_ddp/mpirun.sbatch", 4, "mpirun"),
-        ("05_fsdp/train.sbatch", 2, "srun"),
+        job_param("02_single_gpu/train.sbatch", 1, "srun"),
+        job_param("03_data_parallel/train.sbatch", 1, "srun"),
+        job_param("04_ddp/train.sbatch", 4, "srun"),
+        job_param("04_ddp/torchrun.sbatch", 4, "torchrun"),
+        job_param("04_ddp/mpirun.sbatch", 4, "mpirun"),
+        job_param("05_fsdp/train.sbatch", 2, "srun"),
     ],
 )
 def test_job_file_gives_chapter_02s_losses(
@@ -46,6 +46,7 @@ def test_job_file_gives_chapter_02s_losses(
     assert distance(Result(out), reference("images")) < 1e-9
 
 
+@pytest.mark.job_file("01_intro/hello.sbatch", "01_intro/train.sbatch")
 def test_chapter_01s_jobs(cluster, pictures):
     """Submitted from the chapter's folder. Chapter 01 has no run folder, only its log."""
     here = {"cwd": ROOT / "01_intro"}
@@ -57,6 +58,7 @@ def test_chapter_01s_jobs(cluster, pictures):
     )
 
 
+@pytest.mark.job_file("05_fsdp/codellama-7b.sbatch")
 def test_the_codellama_job_with_a_small_llama_in_its_place(cluster, pretrained, texts, tmp_path):
     flags = ["--model", pretrained, "--data", texts, "--seq-len", 48, "--out", tmp_path]
     cluster.submit("05_fsdp/codellama-7b.sbatch", *flags).wait()
@@ -239,6 +241,7 @@ def test_a_scaling_study_as_jobs(cluster, tmp_path):
     assert "worth its cost" in output and "on node[1-2]" in (tmp_path / "run-2.log").read_text()
 
 
+@pytest.mark.job_file("slurm/doctor.sbatch")
 def test_the_doctor_as_a_job(cluster, pictures):
     log = cluster.submit(*TWO_NODES, "slurm/doctor.sbatch", "--data", pictures).wait().log
     assert "bus bandwidth" in log and "writable and shared" in log and "FAIL" not in log
