@@ -48,9 +48,14 @@ class OneAtATime(Dataset[Any]):
 
     def __init__(self, workload: Images) -> None:
         self.source, self.size = workload.source, workload.cfg.image_size
-        crop = transforms.RandomCrop(self.size, padding=self.size // 16)
-        steps = [transforms.ToPILImage(), crop, transforms.RandomHorizontalFlip()]
-        self.transform = transforms.Compose([*steps, transforms.ToTensor()])
+        self.transform = transforms.Compose(
+            [
+                transforms.ToPILImage(),
+                transforms.RandomCrop(self.size, padding=self.size // 16),
+                transforms.RandomHorizontalFlip(),
+                transforms.ToTensor(),
+            ]
+        )
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         pixels = self.source.square("train", index, self.size, self.source.files)
@@ -62,22 +67,30 @@ def batches(workload: Images, on: list[str]) -> Iterator[common.Batch]:
     if "DALI" in on or "data on the device" in on:
         yield from workload.load("train", picks)
     pinned, device = "pinned copies" in on, workload.world.device
-    workers = workload.cfg.workers if workload.cfg.workers > 0 else min(workload.world.cores, 8)
+    workers = 0
+    if "workers" in on:
+        workers = workload.cfg.workers if workload.cfg.workers > 0 else min(workload.world.cores, 8)
     loader = DataLoader(
         OneAtATime(workload),
         batch_sampler=(pick.indices.tolist() for pick in picks),
-        num_workers=workers if "workers" in on else 0,
-        multiprocessing_context="fork" if "workers" in on else None,
+        num_workers=workers,
+        multiprocessing_context="fork" if workers else None,
         pin_memory=pinned,
     )
     for images, labels in loader:
-        moved = [tensor.to(device, non_blocking=pinned) for tensor in (images, labels)]
-        yield {"images": moved[0], "labels": moved[1]}
+        yield {
+            "images": images.to(device, non_blocking=pinned),
+            "labels": labels.to(device, non_blocking=pinned),
+        }
 
 
 def measure(cfg: common.Settings, world: common.World, on: list[str]) -> tuple[float, float]:
     """Samples a second and peak MB, with these changes switched on."""
-    loader = "memory" if "data on the device" in on else "dali" if "DALI" in on else "torch"
+    loader = "torch"
+    if "data on the device" in on:
+        loader = "memory"
+    elif "DALI" in on:
+        loader = "dali"
     size = cfg.batch_size * (4 if "batch x 4" in on else 1)
     cfg = replace(cfg, loader=loader, batch_size=size, micro_batch_size=size)
     with redirect_stdout(None):  # the data has been described once

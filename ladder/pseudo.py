@@ -47,8 +47,12 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         parser.error("--image-size must be from 8 to 4096")
 
     folder = (args.out or cache.writable_home() / "pseudo").resolve()
-    recipe = {"images": args.num_images, "held_out": held_out}
-    recipe |= {"classes": args.num_classes, "size": args.image_size}
+    recipe = {
+        "images": args.num_images,
+        "held_out": held_out,
+        "classes": args.num_classes,
+        "size": args.image_size,
+    }
     ours = (folder / RECIPE).is_file()
     if folder.exists() and not ours and any(folder.iterdir()):
         raise BadInput(
@@ -57,15 +61,12 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     if not ours or (folder / RECIPE).read_text() != json.dumps(recipe):
         unfinished = folder.with_name(f".{folder.name}.{os.getpid()}")
         try:
+            starts = range(0, args.num_images, CHUNK)
             with ProcessPoolExecutor(cores_per_rank(os.environ, Launch())) as pool:
-                list(
-                    pool.map(
-                        partial(write_chunk, unfinished, recipe), range(0, args.num_images, CHUNK)
-                    )
-                )
+                list(pool.map(partial(write_chunk, unfinished, recipe), starts))
             (unfinished / RECIPE).write_text(json.dumps(recipe))
             folder.mkdir(exist_ok=True)
-            (folder / RECIPE).write_text("")  # ours, but not whole
+            (folder / RECIPE).write_text("")  # marks the folder as ours, and as incomplete
             for name in "train", "val":  # only what an earlier call made
                 shutil.rmtree(folder / name, ignore_errors=True)
             for name in "val", "train", RECIPE:

@@ -32,8 +32,8 @@ def test_loader_gives_what_pillow_would_shift_and_mirror(loader, pictures):
     picks = [Pick(rng.permutation(180)[:n], rng.integers(2**62, size=n)) for n in (8, 8, 3, 8)]
     paths, expected, classes = sorted(pictures.glob("train/*/*.png")), [], []
     for pick in picks:
-        for index, dice in zip(pick.indices, pick.seeds):  # stored runs rely on this very rule
-            top, left, mirror = dice % 5 - 2, dice // 5 % 5 - 2, dice // 25 % 2
+        for index, seed in zip(pick.indices, pick.seeds):  # stored runs rely on this very rule
+            top, left, mirror = seed % 5 - 2, seed // 5 % 5 - 2, seed // 25 % 2
             image = Image.open(paths[index]).crop((left, top, left + 32, top + 32))
             expected.append(np.asarray(ImageOps.mirror(image) if mirror else image))
             classes.append("abc".index(paths[index].parent.name))

@@ -17,6 +17,8 @@ from torch import nn
 WIDTHS = {"fast-net": (16, 64, 128), "fast-net-wide": (128, 384, 512)}
 LABEL_SMOOTHING = 0.2
 WARMUP = 0.03
+# Biases (one dimension) and the head (two) learn at these multiples of --lr.
+SGD_RATE = {1: 170.0, 2: 2200.0}
 
 
 class Whiten(nn.Module):
@@ -49,12 +51,10 @@ class FastNet(nn.Module):
         super().__init__()
         widths = (24, *WIDTHS[name])
         self.whiten = Whiten(some_images)
-        self.groups = nn.Sequential(
-            *(
-                nn.Sequential(*layer(a, b, pool=True), *layer(b, b, pool=False))
-                for a, b in pairwise(widths)
-            )
-        )
+        self.groups = nn.Sequential()
+        for inputs, outputs in pairwise(widths):
+            layers = layer(inputs, outputs, pool=True) + layer(outputs, outputs, pool=False)
+            self.groups.append(nn.Sequential(*layers))
         self.head = nn.Linear(widths[-1], classes, bias=False)
         nn.init.normal_(self.head.weight)
 
@@ -78,8 +78,6 @@ class Muon(torch.optim.Optimizer):
     torch.optim.Muon takes only matrices, and a run has one optimizer and one learning rate.
     """
 
-    SGD_RATE = {1: 170.0, 2: 2200.0}  # noqa: RUF012 (times --lr, by number of dimensions)
-
     def __init__(self, weights: Iterable[nn.Parameter], lr: float) -> None:
         super().__init__([weight for weight in weights if weight.requires_grad], {"lr": lr})
 
@@ -87,13 +85,16 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
         for weight in group["params"]:
-            keep, state = 0.6 if weight.dim() == 4 else 0.85, self.state[weight]
+            is_convolution = weight.dim() == 4
+            momentum = 0.6 if is_convolution else 0.85
+            state = self.state[weight]
             if not state:
                 state["momentum"] = torch.zeros_like(weight)
-            update = weight.grad + keep * state["momentum"].mul_(keep).add_(weight.grad)
-            if weight.dim() == 4:
+            velocity = state["momentum"].mul_(momentum).add_(weight.grad)
+            update = weight.grad + momentum * velocity
+            if is_convolution:
                 weight.mul_(math.sqrt(len(weight)) / weight.norm())
                 update = orthogonalise(update.flatten(1)).reshape(weight.shape)
             else:
-                update = self.SGD_RATE[weight.dim()] * (update + 2e-6 * weight)
+                update = SGD_RATE[weight.dim()] * (update + 2e-6 * weight)
             weight.sub_(update, alpha=group["lr"])

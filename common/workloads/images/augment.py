@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from common.sampling import Pick
 from common.world import World
 
-REACH = 16
+SHIFT_DIVISOR = 16
 
 
 class Moves(NamedTuple):
@@ -20,15 +20,16 @@ class Moves(NamedTuple):
 
 
 def moves(pick: Pick, size: int) -> Moves:
-    """They come from the pick's dice, on the CPU, so every loader and device makes the same."""
+    """They come from the samples' seeds, so every loader and every device makes the same."""
     if pick.seeds is None:
         count = len(pick.indices)
         return Moves(np.zeros(count, np.int64), np.zeros((count, 2), np.int64))
-    reach = size // REACH
-    rest, top = np.divmod(pick.seeds, 2 * reach + 1)
-    rest, left = np.divmod(rest, 2 * reach + 1)
+    limit = size // SHIFT_DIVISOR
+    rest, top = np.divmod(pick.seeds, 2 * limit + 1)
+    rest, left = np.divmod(rest, 2 * limit + 1)
     mirror = rest % 2
-    return Moves(mirror, np.stack([top - reach, np.where(mirror, reach - left, left - reach)], 1))
+    top, left = top - limit, left - limit
+    return Moves(mirror, np.stack([top, np.where(mirror, -left, left)], axis=1))
 
 
 def shift(pixels: torch.Tensor, corner: np.ndarray, world: World) -> torch.Tensor:
@@ -36,11 +37,11 @@ def shift(pixels: torch.Tensor, corner: np.ndarray, world: World) -> torch.Tenso
     if not corner.any():
         return pixels
     count, size = pixels.shape[:2]
-    reach = size // REACH
-    padded, side = F.pad(pixels, (0, 0, reach, reach, reach, reach)), size + 2 * reach
+    limit = size // SHIFT_DIVISOR
+    padded, side = F.pad(pixels, (0, 0, limit, limit, limit, limit)), size + 2 * limit
     # A view of the line that begins at each pixel; then one lookup copies the chosen lines.
     lines = padded.flatten().unfold(0, 3 * size, 3)
-    top, left = corner.T + reach
+    top, left = corner.T + limit
     first = (np.arange(count) * side + top) * side + left
     chosen = world.put(torch.from_numpy(first[:, None] + side * np.arange(size)).flatten())
     return lines.index_select(0, chosen).view(pixels.shape)

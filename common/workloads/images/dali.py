@@ -55,13 +55,15 @@ def dali_loader(source: ImageSource, cfg: Settings, world: World) -> Loader:
         mirror, corner = moves(pick, size)
         return images, mirror.astype(np.int32), corner.astype(np.int32)
 
+    threads = max(1, count_workers(cfg, world))
+    if not world.gpu and cfg.workers < 0:
+        threads = world.cores
+
     def load(split: str, picks: Iterable[Pick]) -> Batches:
         ahead, now = tee(picks)
         pipeline = Pipeline(
             batch_size=cfg.micro_batch_size * len(world.devices),  # the most that a pick holds
-            num_threads=max(1, count_workers(cfg, world))
-            if world.gpu or cfg.workers >= 0
-            else world.cores,
+            num_threads=threads,
             device_id=world.device.index if world.gpu else None,
         )
         with pipeline:

@@ -21,7 +21,7 @@ MEMORY_BYTES = 1 << 30
 
 
 def choose_loader(cfg: Settings, images: int) -> str:
-    """`auto` goes by size alone. It never picks DALI: no result may hang on what is installed."""
+    """`auto` goes by size. It never picks DALI: no result may depend on what is installed."""
     if cfg.loader != "auto":
         return cfg.loader
     return "memory" if images * 3 * cfg.image_size**2 <= MEMORY_BYTES else "torch"
@@ -40,7 +40,7 @@ def memory_loader(source: ImageSource, cfg: Settings, world: World) -> Loader:
     """All images are decoded once and live on the device. A batch is a lookup."""
     squares = source.squares(cfg.image_size)
     pixels = {split: torch.tensor(array).to(world.device) for split, array in squares.items()}
-    # Mirroring is the dearest part of augmentation, so both forms of each image are kept.
+    # Mirroring is the slowest part of augmentation, so both forms of each image are kept.
     pixels["train"] = torch.cat([pixels["train"], pixels["train"].flip(2)])
 
     def load(split: str, picks: Iterable[Pick]) -> Batches:
