@@ -1,4 +1,4 @@
-# CodeLlama-7B with LoRA: 40 million weights are trained, and 6.7 billion stay frozen in 16 bits.
+# CodeLlama-7B with LoRA: 40 million parameters are trained, and 6.7 billion stay frozen in 16 bits.
 workload: llm
 model: codellama/CodeLlama-7b-hf
 data: stdlib

@@ -25,8 +25,13 @@ SETUPS = [  # sharded, LoRA rank, activation checkpointing
 
 def main(folder: Path, gpus: int = 0) -> None:
     ranks, scale = min(gpus, 2) or 2, 4 if gpus else 1
-    config = LlamaConfig(vocab_size=4096 * scale, hidden_size=384 * scale, num_hidden_layers=6,
-                         intermediate_size=1024 * scale, num_attention_heads=6)  # fmt: skip
+    config = LlamaConfig(
+        vocab_size=4096 * scale,
+        hidden_size=384 * scale,
+        intermediate_size=1024 * scale,
+        num_hidden_layers=6,
+        num_attention_heads=6,
+    )
     LlamaForCausalLM(config).save_pretrained(folder)
     toy_llama.tokenizer().save_pretrained(folder)
     (folder / "data.jsonl").write_text((json.dumps({"text": "x" * 255 * scale}) + "\n") * 19)
@@ -50,10 +55,12 @@ def main(folder: Path, gpus: int = 0) -> None:
     with ThreadPoolExecutor(at_once) as pool:
         results = list(pool.map(measure, range(len(SETUPS))))
 
-    print(f"\nMB a rank on {ranks}; target: state within 1%, total within 15%")
+    print(f"\nMB per rank, on {ranks}; target: state within 1%, total within 15%")
     for (sharded, lora, recompute), (cfg, state, total) in zip(SETUPS, results):
-        plan, name = Estimate(config, cfg, sharded=sharded), f"{'LoRA' if lora else 'full'}"
-        name += f", {'FSDP' if sharded else 'DDP'}" + ", checkpointing" * recompute
+        plan = Estimate(config, cfg, sharded=sharded)
+        name = f"{'LoRA' if lora else 'full'}, {'FSDP' if sharded else 'DDP'}"
+        if recompute:
+            name += ", checkpointing"
         print(
             f"  {name:28}state {state / 1e6:7.1f}, plan {plan.state(ranks) / state - 1:+.1%};  "
             f"peak {total / 1e6:7.1f}, plan {plan.total(ranks) / total - 1:+.1%}",

@@ -21,7 +21,7 @@ from common.workloads.llm.workload import next_token_loss
 
 @dataclass(frozen=True)
 class Sizes:
-    """Numbers of weights."""
+    """Numbers of parameters."""
 
     trained: int
     frozen: int

@@ -52,7 +52,8 @@ def read_architecture(name: str) -> Any:
 
 
 def make_plan(args: argparse.Namespace) -> dict[str, Any]:
-    config, room = read_architecture(args.model), (0.9 * args.gpu_memory * 2**30 - GB)
+    config = read_architecture(args.model)
+    room = 0.9 * args.gpu_memory * 2**30 - GB
     setups, parameters = [], 0
     for lora_rank, sharded, recompute in product((0, args.lora_rank), (False, True), (False, True)):
         cfg = Settings(precision=args.precision, seq_len=args.seq_len, lora_rank=lora_rank)
@@ -93,13 +94,13 @@ def label(setup: dict[str, Any]) -> str:
 
 
 def describe(plan: dict[str, Any]) -> str:
-    rows = [["GB", "state a GPU", "in all a GPU", "fits", "host", "checkpoint"]]
+    rows = [["GB", "state per GPU", "total per GPU", "fits", "host", "checkpoint"]]
     for s in plan["setups"]:
         sizes = [f"{s[f'{name}_gb']:.1f}" for name in ("state", "total", "host", "checkpoint")]
         rows.append([label(s), *sizes[:2], "yes" if s["fits"] else "no", *sizes[2:]])
     heading = (
         "{model}: {parameters:,} parameters. {gpus} GPU(s) of {gpu_memory:g} GB, "
-        "{micro_batch_size} x {seq_len} tokens a pass, {precision}."
+        "{micro_batch_size} x {seq_len} tokens per pass, {precision}."
     )
     smallest = [
         f"Smallest set-up: {label(s)}, on {s['fewest_gpus']} GPU(s)."
@@ -114,7 +115,7 @@ def describe(plan: dict[str, Any]) -> str:
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--model", required=True, help="a hub id, a folder or toy-llama")
     parser.add_argument("--gpus", type=int, default=1, help="in all (default: 1)")
-    parser.add_argument("--gpu-memory", type=float, default=80, help="GB a card (default: 80)")
+    parser.add_argument("--gpu-memory", type=float, default=80, help="GB per GPU (default: 80)")
     parser.add_argument("--seq-len", type=int, default=2048, help="default: 2048")
     parser.add_argument("--micro-batch-size", type=int, default=1, help="default: 1")
     parser.add_argument("--lora-rank", type=int, default=16, help="default: 16")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-SLICE = 1 << 22  # logits at a time
+SLICE = 1 << 22  # how many logits are worked on at a time
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -25,11 +25,12 @@ class _CrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, scale: torch.Tensor) -> Any:
         logits, targets = ctx.saved_tensors
         logits = logits.detach()
-        for part, wanted in zip(logits.split(ctx.rows), targets.split(ctx.rows)):
-            # The gradient is the probabilities, less 1 at the target. It takes the logits' place.
-            wanted, counts = wanted[:, None].clamp(min=0), (wanted[:, None] >= 0).to(ctx.dtype)
-            gradient = part.softmax(dim=1, dtype=ctx.dtype).scatter_add_(1, wanted, -counts)
-            torch.mul(gradient, counts * scale, out=part)
+        for part, labels in zip(logits.split(ctx.rows), targets[:, None].split(ctx.rows)):
+            # The gradient is the probabilities, minus 1 at the target. It overwrites the logits.
+            mask = (labels >= 0).to(ctx.dtype)
+            gradient = part.softmax(dim=1, dtype=ctx.dtype)
+            gradient.scatter_add_(1, labels.clamp(min=0), -mask)
+            torch.mul(gradient, mask * scale, out=part)
         return logits, None, None
 
 

@@ -10,7 +10,13 @@ from common.runtime import cache
 from common.runtime.console import say
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-WANTED = ["*.safetensors", "*.json", "tokenizer*", "merges.txt", "*.jinja"]  # no pickles, no code
+ALLOWED_FILES = [
+    "*.safetensors",
+    "*.json",
+    "tokenizer*",
+    "merges.txt",
+    "*.jinja",
+]  # no pickles, no code
 
 
 def find_model(name: str) -> Path:
@@ -33,7 +39,9 @@ def find_model(name: str) -> Path:
     say(f"Downloading {name} to {store}")
     try:
         folder = Path(
-            snapshot_download(name, cache_dir=store, allow_patterns=WANTED, ignore_patterns="*/*")
+            snapshot_download(
+                name, cache_dir=store, allow_patterns=ALLOWED_FILES, ignore_patterns="*/*"
+            )
         )
     except Exception as error:
         raise BadInput(

@@ -7,6 +7,7 @@ of each row's first piece. A piece of length n is n inputs, each with the next t
 
 import struct
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +15,11 @@ import torch
 IGNORED = -100  # the target of padding, and of a prompt's tokens
 OPEN_ROWS = 64  # rows that wait for a record to fit them; more pack tighter, and slower
 
-Piece = tuple[int, int, int]
+
+class Piece(NamedTuple):
+    start: int  # where its tokens begin in the file
+    length: int
+    first_target: int
 
 
 class RowWriter:
@@ -33,11 +38,12 @@ class RowWriter:
         self.files["tokens"].write(np.array(tokens, "<i4").tobytes())
         for start in range(0, len(tokens) - 1, self.seq_len):
             length = min(self.seq_len, len(tokens) - 1 - start)
-            self._place((self.tokens_written + start, length, max(0, prompt_length - 1 - start)))
+            first_target = max(0, prompt_length - 1 - start)
+            self._place(Piece(self.tokens_written + start, length, first_target))
         self.tokens_written += len(tokens)
 
     def _place(self, piece: Piece) -> None:
-        row = next((row for row, room in enumerate(self.room) if room >= piece[1]), None)
+        row = next((row for row, room in enumerate(self.room) if room >= piece.length), None)
         if row is None:
             if len(self.room) == OPEN_ROWS:
                 self._write_row(self.room.index(min(self.room)))
@@ -45,7 +51,7 @@ class RowWriter:
             self.open_rows.append([])
             self.room.append(self.seq_len)
         self.open_rows[row].append(piece)
-        self.room[row] -= piece[1]
+        self.room[row] -= piece.length
         if self.room[row] == 0:
             self._write_row(row)
 
@@ -85,7 +91,8 @@ class Rows:
     def read(self, rows: np.ndarray) -> dict[str, torch.Tensor]:
         """Positions start again at 0 with each piece. Padding is told by its target, not by a pad
         token: many tokenizers have none, and borrowing EOS for one would hide every real EOS."""
-        inputs, positions = np.zeros((2, len(rows), self.seq_len), np.int64)
+        inputs = np.zeros((len(rows), self.seq_len), np.int64)
+        positions = np.zeros_like(inputs)
         targets = np.full_like(inputs, IGNORED)
         for n, row in enumerate(rows):
             at = 0

@@ -18,15 +18,22 @@ def write_stdlib(target: Path) -> None:
             print(json.dumps({"text": text}), file=train if number % 100 else val)
 
 
-def _functions() -> Iterator[str]:
+def _source_files() -> Iterator[Path]:
     library = Path(sysconfig.get_path("stdlib"))
-    tops = [path for path in sorted(library.iterdir()) if path.name not in LEFT_OUT]
-    for path in (path for top in tops for path in [top, *sorted(top.rglob("*.py"))]):
-        if path.suffix != ".py" or LEFT_OUT & set(path.relative_to(library).parts):
+    for top in sorted(library.iterdir()):
+        if top.name in LEFT_OUT:
             continue
+        for path in [top, *sorted(top.rglob("*.py"))]:
+            if path.suffix == ".py" and LEFT_OUT.isdisjoint(path.relative_to(library).parts):
+                yield path
+
+
+def _functions() -> Iterator[str]:
+    for path in _source_files():
         with tokenize.open(path) as file:
             lines = file.readlines()
         for node in ast.parse("".join(lines)).body:
-            for inner in node.body if isinstance(node, ast.ClassDef) else [node]:
-                if isinstance(inner, ast.FunctionDef | ast.AsyncFunctionDef):
-                    yield textwrap.dedent("".join(lines[inner.lineno - 1 : inner.end_lineno]))
+            members = node.body if isinstance(node, ast.ClassDef) else [node]
+            for member in members:
+                if isinstance(member, ast.FunctionDef | ast.AsyncFunctionDef):
+                    yield textwrap.dedent("".join(lines[member.lineno - 1 : member.end_lineno]))

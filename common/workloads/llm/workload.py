@@ -36,8 +36,8 @@ class LLM(Workload):
         self.source = LanguageModel(cfg.model)
         self.source.check_length(cfg.seq_len)
         self.pretrained = self.source.folder is not None
-        if cfg.lr < 0:  # weights that are already good want small steps
-            cfg.lr = 3e-3 if not self.pretrained else 3e-4 if cfg.lora_rank else 2e-5
+        if cfg.lr < 0:
+            cfg.lr = self._default_learning_rate()
         self.tokens = open_tokens(cfg.data, self.source.tokenizer, cfg.seq_len)
         cfg.data, cfg.model = self.tokens.name, self.source.name
         self.train_size, self.val_size = (len(self.tokens.rows[s]) for s in ("train", "val"))
@@ -48,6 +48,12 @@ class LLM(Workload):
             "data": self.tokens.fingerprint,
         }
         say(self.tokens.describe())
+
+    def _default_learning_rate(self) -> float:
+        """Weights that are already good need small steps."""
+        if not self.pretrained:
+            return 3e-3
+        return 3e-4 if self.cfg.lora_rank else 2e-5
 
     def load(self, split: str, picks: Iterable[Pick]) -> Iterator[Batch]:
         rows = self.tokens.rows[split]
