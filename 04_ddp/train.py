@@ -1,6 +1,9 @@
 """Chapter 04: one process for each GPU, with DistributedDataParallel.
 
 torchrun --standalone --nproc-per-node 2 04_ddp/train.py --data cifar10
+
+This script needs the book's `common` folder. `ladder new` copies both into a project of your own.
+For plain PyTorch in a single file, see minimal.py.
 """
 
 from contextlib import nullcontext
@@ -9,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-import common
+import common  # missing? Copy this script with `ladder new`, or start from minimal.py
 
 
 @common.program
@@ -59,6 +62,7 @@ def main() -> None:
         return totals
 
     with common.Run(workload, model, optimizer, scaler) as run:  # resumes, if it can
+        run.check_workload()  # so that a mistake in it shows now, and not after an epoch
         for step in run.steps():
             # Accumulation: each backward adds its micro-batch's share to the gradients.
             loss = torch.zeros((), dtype=cfg.weight_dtype, device=device)
@@ -74,7 +78,7 @@ def main() -> None:
             scaler.unscale_(optimizer)  # first, or we would clip the scaled gradients
             grad_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), workload.max_grad_norm)
             for group in optimizer.param_groups:
-                group["lr"] = step.lr
+                group["lr"] = step.lr * group["lr_scale"]  # 1, unless groups differ in rate
             scaler.step(optimizer)  # skips the step if a gradient overflowed
             scaler.update()
             optimizer.zero_grad()

@@ -1,6 +1,9 @@
 """Chapter 05: each GPU holds a slice of the model, with FSDP2.
 
 torchrun --standalone --nproc-per-node 2 05_fsdp/train.py --config 05_fsdp/smollm2-135m.yaml
+
+This script needs the book's `common` folder. `ladder new` copies both into a project of your own.
+For plain PyTorch in a single file, see minimal.py.
 """
 
 from typing import cast
@@ -16,7 +19,7 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import DTensor
 
-import common
+import common  # missing? Copy this script with `ladder new`, or start from minimal.py
 
 
 @common.program
@@ -80,6 +83,7 @@ def main() -> None:
         return totals
 
     with common.Run(workload, model, optimizer, scaler) as run:  # resumes, if it can
+        run.check_workload()  # so that a mistake in it shows now, and not after an epoch
         if workload.pretrained and run.step == 0:
             run.log_evaluation(evaluate())  # the score to beat
         for step in run.steps():
@@ -104,7 +108,7 @@ def main() -> None:
                 model.parameters(), workload.max_grad_norm, grad_norm
             )
             for group in optimizer.param_groups:
-                group["lr"] = step.lr
+                group["lr"] = step.lr * group["lr_scale"]  # 1, unless groups differ in rate
             scaler.step(optimizer)  # skips the step if a gradient overflowed
             scaler.update()
             optimizer.zero_grad()

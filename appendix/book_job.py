@@ -11,6 +11,9 @@ from common.resume import identity
 from common.runtime import signals
 from common.runtime.team import Team
 
+# The flags that common.Run acts on. A script that saves in its own way has none of them.
+RUN_FLAGS = ("keep_best", "patience", "init_from", "wandb", "corrected_data")
+
 
 def read_settings(
     own: argparse.ArgumentParser, *, without: tuple[str, ...] = (), **options: Any

@@ -22,7 +22,7 @@ def refuse(message: str) -> NoReturn:
 
 def default_folder(engine: str) -> str:
     """The name holds no time and no random part, because every rank works it out for itself."""
-    job = os.environ.get("SLURM_JOB_ID")
+    job = os.environ.get("LADDER_JOB_ID") or os.environ.get("SLURM_JOB_ID")
     name = f"{engine}-job{job}" if job else engine
     return str(Path(os.environ.get("LADDER_RUNS") or "runs", name))
 
@@ -41,7 +41,7 @@ class Record:
         with suppress(OSError, ValueError):
             self.before = json.loads((self.folder / "summary.json").read_text())
         if identity and (then := self.before.get("identity")):
-            if changed := [name for name in identity if identity[name] != then.get(name)]:
+            if changed := [name for name in then if identity.get(name) != then[name]]:
                 refuse(f"{out} is a run with another {', '.join(changed)}. Choose another --out.")
             if self.before["status"] == "finished":
                 print(f"{out} has finished already. Nothing to do.")

@@ -22,12 +22,14 @@ if TYPE_CHECKING:
     from common.steps import Step
     from common.workload import Batch, Workload
     from common.workloads import load_workload
+    from common.workloads.dataset import DatasetWorkload
     from common.world import World, find_world
 
 __all__ = [
     "LLM",
     "BadInput",
     "Batch",
+    "DatasetWorkload",
     "Images",
     "Pick",
     "Run",
@@ -49,6 +51,7 @@ __all__ = [
 _MODULES = {
     "LLM": "llm",
     "Batch": "workload",
+    "DatasetWorkload": "workloads.dataset",
     "Images": "images",
     "Pick": "sampling",
     "Run": "run",

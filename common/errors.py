@@ -2,6 +2,9 @@
 
 import difflib
 import importlib.util
+import sysconfig
+import traceback
+from pathlib import Path
 
 
 class Failure(Exception):
@@ -14,6 +17,58 @@ class BadInput(Failure):
     """The user can fix this. The message says what is wrong, where, and what to do."""
 
     exit_code = 2
+
+
+class Interrupted(Failure):
+    """SIGTERM came before there was anything to save."""
+
+    exit_code = 143
+
+
+class LoadFailure(Failure):
+    """A batch could not be read. The steps before it are sound, so they can be saved."""
+
+    @classmethod
+    def of(cls, error: Exception) -> "LoadFailure":
+        cause = as_failure(error)
+        failure = cls(str(cause))
+        failure.exit_code = cause.exit_code
+        return failure
+
+    def with_note(self, note: str) -> Failure:
+        first_line, _, rest = str(self).partition("\n")
+        failure = Failure(f"{first_line.rstrip('.')}. {note}\n{rest}".rstrip())
+        failure.exit_code = self.exit_code
+        return failure
+
+
+def diverged(what: str, step: int) -> Failure:
+    return Failure(
+        f"training has diverged: by step {step}, {what} is not finite. Nothing bad was saved. "
+        "Lower --lr, with a new --out; in fp16, try --precision bf16."
+    )
+
+
+def as_failure(error: Exception) -> Failure:
+    """An unexpected error keeps its traceback, under a line that points into the user's code."""
+    if isinstance(error, Failure):
+        return error
+    headline = f"{type(error).__name__}: {error}"
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if _is_users(f.filename)]
+    if frames:
+        first_line, newline, rest = headline.partition("\n")
+        place = f"{frames[-1].filename}, line {frames[-1].lineno}, in {frames[-1].name}"
+        headline = f"{first_line} ({place}){newline}{rest}"
+    return Failure(f"{headline}\n{''.join(traceback.format_exception(error))}")
+
+
+def _is_users(file: str) -> bool:
+    path = Path(file)
+    is_library = bool({"site-packages", "dist-packages"} & set(path.parts))
+    not_theirs = (Path(__file__).parent, sysconfig.get_path("stdlib"))
+    if is_library or any(path.is_relative_to(folder) for folder in not_theirs):
+        return False
+    return path.suffix == ".py"
 
 
 class Problems:

@@ -1,6 +1,8 @@
 """Things done to a model from outside, whatever its architecture."""
 
+import copy
 import ctypes
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -54,7 +56,11 @@ def recompute_activations(block: nn.Module) -> None:
     The block's class is swapped for a subclass. A wrapper would rename its weights in checkpoints.
     """
     plain: Any = type(block)
+    block.__class__ = _recomputing(plain)
 
+
+@functools.cache
+def _recomputing(plain: Any) -> type:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             # The second run must not count the batch into BatchNorm's statistics again.
@@ -63,4 +69,15 @@ def recompute_activations(block: nn.Module) -> None:
                 _malloc_trim(0)
         return checkpoint(plain.forward, self, *args, use_reentrant=False, **kwargs)
 
-    block.__class__ = type(plain.__name__, (plain,), {"forward": forward})
+    def reduce(self: nn.Module, _protocol: int) -> tuple[Any, ...]:
+        """A pickle, as from torch.save(block), holds the plain class, which can be imported."""
+        return object.__new__, (plain,), self.__getstate__()
+
+    def deepcopy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
+        """A copy goes on recomputing."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    methods = {"forward": forward, "__reduce_ex__": reduce, "__deepcopy__": deepcopy}
+    return type(plain.__name__, (plain,), methods)

@@ -1,93 +1,165 @@
 """What a run records and prints as it goes."""
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, SupportsFloat
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from common.errors import Failure, require
+from common.errors import BadInput, diverged, require
 from common.performance.profiler import Profiler
 from common.performance.stopwatch import Stopwatch
 from common.runtime.console import Progress, say
 from common.runtime.folder import RunFolder
 from common.runtime.team import Team
+from common.runtime.trackers import TensorBoard, WeightsAndBiases
 from common.steps import Step, total_steps
+from common.trial import named_scores
 from common.workload import Workload
 
-MAX_SKIPPED = 25  # fp16 steps in a row; by then the scaler has halved 65536 to far below 1
-
-
-def diverged(what: str, step: int) -> Failure:
-    return Failure(
-        f"training has diverged: by step {step}, {what} is not finite. Nothing bad was saved. "
-        "Lower --lr, with a new --out; in fp16, try --precision bf16."
-    )
+# fp16 may skip this many steps in a row. By then the scaler has halved 65536 to far below 1.
+MAX_SKIPPED = 25
 
 
 class Metrics:
-    def __init__(self, workload: Workload, folder: RunFolder, team: Team) -> None:
-        self.workload, self.cfg, self.folder, self.team = workload, workload.cfg, folder, team
-        self.step, self.total = 0, total_steps(workload)
-        self.scores: dict[str, float] = {}
+    def __init__(
+        self, workload: Workload, optimizer: torch.optim.Optimizer, folder: RunFolder, team: Team
+    ) -> None:
+        self.workload = workload
+        self.cfg = workload.cfg
+        self.optimizer = optimizer
+        self.folder = folder
+        self.team = team
+        self.step = 0
+        self.total = total_steps(workload)
+        self.scores: dict[str, float] = {}  # of the latest evaluation
         self.clock = Stopwatch(workload.world.gpus)
         self.communication_share: float | None = None
-        self.profiler = Profiler(folder.path / "trace", team.rank) if self.cfg.profile else None
-        self.skipped = torch.zeros((), device=workload.world.device)
-        self.board: Any = None
-        if self.cfg.tensorboard:
-            require("tensorboard", "--tensorboard")
+        self._profiler = Profiler(folder.path / "trace", team.rank) if self.cfg.profile else None
+        self._trackers: list[TensorBoard | WeightsAndBiases] = []
+        self._bad_steps_in_a_row = torch.zeros((), device=workload.world.device)
+        self._lr_used: SupportsFloat | None = None
+        self._is_open = False
+        for name in "tensorboard", "wandb":
+            if getattr(self.cfg, name):
+                require(name, f"--{name}")
 
-    def open(self) -> None:
+    def progress_to_save(self) -> dict[str, Any]:
+        return {"step": self.step, "scores": self.scores, "train_seconds": self.clock.train_seconds}
+
+    def restore(self, progress: dict[str, Any]) -> None:
+        self.step = progress["step"]
+        self.scores = progress["scores"]
+        self.clock.train_seconds = progress["train_seconds"]
+
+    def open(self, run_id: str) -> None:
+        config = self.cfg.as_config()
         with self.folder.writing("its settings"):
-            self.team.on_rank_zero(lambda: self.folder.begin(self.step, self.cfg.as_config()))
-        if self.cfg.tensorboard and self.team.rank == 0:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self.board = SummaryWriter(
-                str(self.folder.path / "tensorboard"), purge_step=self.step + 1
-            )
+            self.team.on_rank_zero(lambda: self.folder.begin(self.step, config))
+        if self.team.rank == 0 and self.cfg.tensorboard:
+            self._trackers.append(TensorBoard(self.folder.path, self.step))
+        if self.team.rank == 0 and self.cfg.wandb:
+            self._trackers.append(WeightsAndBiases(self.folder.path, run_id, config))
         say(f"Run folder: {self.folder.path}")
-        self.progress = Progress(self.step, self.total)
+        self._progress = Progress(self.step, self.total)
+        self._hook = register_optimizer_step_pre_hook(self._note_lr)
+        self._is_open = True
 
-    def record_step(self, step: Step, loss: torch.Tensor, grad_norm: torch.Tensor) -> None:
-        self.step = step.number
-        self.clock.count_step()
-        self.progress.advance()
-        self.skipped = (self.skipped + 1) * ~(grad_norm + loss).isfinite()
+    def _note_lr(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        """By the time that a step is logged, a scheduler may have set the next step's rate."""
+        if optimizer is self.optimizer:
+            self._lr_used = optimizer.param_groups[0].get("lr") or 0.0
+
+    @property
+    def has_stepped(self) -> bool:
+        """Whether the optimizer has changed the weights in the current step."""
+        return self._lr_used is not None
+
+    def begin_step(self) -> None:
+        self._lr_used = None
+
+    def end_step(self, step: Step) -> None:
+        """A step that the script has skipped with `continue`, or has not logged, counts too."""
+        if self.step != step.number:
+            self.step = step.number
+            self.clock.count_step()
+            self._progress.advance()
+
+    def record_step(
+        self,
+        step: Step,
+        loss: torch.Tensor,
+        grad_norm: torch.Tensor,
+        more: Mapping[str, SupportsFloat],
+    ) -> None:
+        self.end_step(step)
+        # We count on the device, because an `if` would have to wait for the GPU.
+        is_bad = ~(grad_norm + loss).isfinite()
+        self._bad_steps_in_a_row = (self._bad_steps_in_a_row + 1) * is_bad
         if step.number % self.cfg.log_every == 0 or step.number == self.total:
-            rate = self.clock.recent_rate() * self.cfg.batch_size
-            line = {"loss": loss.item(), "grad_norm": grad_norm.item(), "lr": step.lr}
-            self._append(line | {"samples_per_s": rate})
-            figures = "loss {loss:.4f}  grad_norm {grad_norm:.2f}  lr {lr:.2e}".format(**line)
-            self.progress.show(step.number, f"{figures}  {rate:,.1f} samples/s")
-            if self.skipped.item() >= (MAX_SKIPPED if self.cfg.precision == "fp16" else 1):
+            self._write_step(loss, grad_norm, more)
+            allowed = MAX_SKIPPED if self.cfg.precision == "fp16" else 1
+            if self._bad_steps_in_a_row.item() >= allowed:
                 raise diverged("the loss or its gradient", step.number)
-        if self.profiler:
-            self.profiler.after_step(self.clock, evaluates=step.evaluate)
+        if self._profiler:
+            self._profiler.after_step(self.clock, evaluates=step.evaluate)
         if step.evaluate:
             self.clock.lap()
 
-    def record_scores(self, totals: torch.Tensor) -> None:
-        *sums, count = totals.tolist()
-        scores = {name: value / count for name, value in zip(self.workload.score_names, sums)}
-        if not all(math.isfinite(value) for value in scores.values()):
+    def _write_step(
+        self, loss: torch.Tensor, grad_norm: torch.Tensor, more: Mapping[str, SupportsFloat]
+    ) -> None:
+        samples_per_s = self.clock.recent_rate() * self.cfg.batch_size
+        lr = self._lr_used if self.has_stepped else self.optimizer.param_groups[0].get("lr")
+        line = {"loss": loss.item(), "grad_norm": grad_norm.item(), "lr": float(lr or 0)}
+        text = "loss {loss:.4f}  grad_norm {grad_norm:.2f}  lr {lr:.2e}".format(**line)
+        for name, value in more.items():
+            line[name] = _as_number(name, value)
+            text += f"  {name} {line[name]:.4g}"
+        self._append(line | {"samples_per_s": samples_per_s})
+        self._progress.show(self.step, f"{text}  {samples_per_s:,.1f} samples/s")
+
+    def record_scores(self, totals: torch.Tensor) -> dict[str, float]:
+        if not totals.isfinite().all():
             raise diverged("the held-out loss", self.step)
-        self.scores = scores
-        self._append(scores)
-        self.progress.note(self.step, "  ".join(f"{k} {value:.4f}" for k, value in scores.items()))
+        self.scores = named_scores(self.workload, totals)
+        if self._is_open:
+            self._append(self.scores)
+            text = "  ".join(f"{name} {value:.4f}" for name, value in self.scores.items())
+            self._progress.note(self.step, text)
         self.clock.lap()
+        return dict(self.scores)
+
+    def scores_as_json(self) -> dict[str, float | None]:
+        return _as_json(self.scores)
 
     def _append(self, values: dict[str, float]) -> None:
         if self.team.rank == 0:
             with self.folder.writing("its metrics"):
-                self.folder.append({"step": self.step, **values})
-        if self.board:
-            for name, value in values.items():
-                self.board.add_scalar(name, value, self.step)
+                self.folder.append({"step": self.step, **_as_json(values)})
+        for tracker in self._trackers:
+            tracker.log(self.step, values)
 
-    def close(self) -> None:
-        self.progress.close()
-        if self.board:
-            self.board.close()
-        if self.profiler:
-            self.communication_share = self.profiler.finish()
+    def close(self, *, failed: bool = False) -> None:
+        if not self._is_open:
+            return
+        self._is_open = False
+        self._hook.remove()
+        self._progress.close()
+        for tracker in self._trackers:
+            tracker.close(failed=failed)
+        if self._profiler and not failed:
+            self.communication_share = self._profiler.finish()
+
+
+def _as_json(values: dict[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN."""
+    return {name: value if math.isfinite(value) else None for name, value in values.items()}
+
+
+def _as_number(name: str, value: SupportsFloat) -> float:
+    try:
+        return float(value.detach() if isinstance(value, torch.Tensor) else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise BadInput(f"run.log(..., {name}=...) must be given a single number") from None

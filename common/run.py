@@ -1,24 +1,26 @@
-"""What happens around a training loop: it resumes, saves, stops when asked, and exports."""
+"""What happens around a training loop: it resumes, saves, stops when asked, and exports.
 
-import shutil
+`Run` decides when each of those happens. checkpoint.py, metrics.py and best.py know how.
+"""
+
+import shlex
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 from torch import nn
 
 from common import resume
-from common.checkpoint import TrainingState
-from common.errors import BadInput
-from common.layers import has_batchnorm
-from common.metrics import Metrics, diverged
-from common.runtime import files, signals
-from common.runtime.checkpoint_store import CheckpointStore
+from common.best import Best
+from common.checkpoint import Checkpoints
+from common.errors import BadInput, LoadFailure
+from common.metrics import Metrics
+from common.runtime import roll_call, signals
 from common.runtime.console import say
 from common.runtime.folder import RunFolder, default_path
 from common.runtime.team import Team
@@ -26,13 +28,15 @@ from common.runtime.watchdog import Watchdog
 from common.steps import Step, make_steps, total_steps
 from common.summary import Summary
 from common.torch_compat import average_by_summing
-from common.workload import Workload
+from common.trial import check_optimizer, check_workload
+from common.workload import Workload, set_lr_scales
 
 
 class Run:
-    """Use in a `with` block: entering resumes, and leaving saves, exports and sums up.
+    """Use it in a `with` block. Entering resumes; leaving saves, exports and sums up.
 
-    `model` is the plain one, not its DataParallel or DDP wrapper.
+    `model` is the plain one, not its DataParallel or DDP wrapper. `state` names more things to
+    save and restore, such as an EMA or a scheduler: anything with a `state_dict`.
     """
 
     def __init__(
@@ -40,20 +44,34 @@ class Run:
         workload: Workload,
         model: nn.Module,
         optimizer: torch.optim.Optimizer,
-        scaler: torch.amp.GradScaler,
+        scaler: torch.amp.GradScaler | None = None,
+        *,
+        state: Mapping[str, Any] | None = None,
     ) -> None:
-        self._workload, self._model, self._scaler = workload, model, scaler
-        self._cfg, self._team = workload.cfg, Team()
-        self._state = TrainingState(model, optimizer, self._team)
-        self._identity, self._total = resume.identity(workload), total_steps(workload)
-        if not self._cfg.out:
-            self._cfg.out = str(self._team.on_rank_zero(lambda: default_path(self._team.size)))
-        self._folder = RunFolder(Path(self._cfg.out))
-        self._store = CheckpointStore(self._folder.path / "checkpoints", self._team)
-        self._metrics = Metrics(workload, self._folder, self._team)
-        self._signal = self._saved_step = 0
-        if not workload.world.gpu:
+        cfg, world = workload.cfg, workload.world
+        self._workload = workload
+        self._model = model
+        self._total = total_steps(workload)
+        self._signal = 0  # the one that has stopped the run
+        self._wants_to_finish = False
+        self._finished_before = False
+        check_optimizer(workload, optimizer)
+        set_lr_scales(optimizer, cfg.lr)
+        if not world.gpu:
             average_by_summing(model)
+
+        roll_call.wait_for_all_ranks(cfg.timeout)
+        self._team = team = Team()
+        self._watchdog = Watchdog(team, cfg.timeout, world.timeout)
+        resume.check_ranks_agree(workload, team)
+        if not cfg.out:
+            cfg.out = str(team.on_rank_zero(lambda: default_path(team.size)))
+        self._folder = folder = RunFolder(Path(cfg.out))
+        self._metrics = Metrics(workload, optimizer, folder, team)
+        self._checkpoints = Checkpoints(workload, model, optimizer, scaler, state, folder, team)
+        self._best = Best(workload, self._checkpoints, folder, team)
+        self._summary = Summary(workload, self._metrics, folder, team)
+        self._watchdog.on_failure = self._summary.write_failure
 
     @property
     def step(self) -> int:
@@ -62,146 +80,169 @@ class Run:
 
     def __enter__(self) -> "Run":
         signals.listen(*signals.STOP_SIGNALS)
-        self._team.on_rank_zero(self._folder.claim)
-        before = self._team.on_rank_zero(self._folder.summary)
-        if "identity" in before and before["step"]:
-            resume.check_same_run(self._folder.path, before["identity"], self._identity)
-        self._idle = before.get("status") == "finished" and (self._folder.path / "model").is_dir()
-        if self._idle:
-            self._metrics.step = self._total
-            say(f"{self._folder.path} has finished already. Nothing to do.")
-            return self
-        if found := self._store.newest_whole():
-            self._resume(*found)
-        elif before.get("step") and before.get("status") != "failed":
-            raise BadInput(
-                f"the run in {self._folder.path} reached step {before['step']}, but its "
-                "checkpoints are gone. Put them back, or start again with another --out."
-            )
-        elif before:
-            say(f"The earlier run in {self._folder.path} left no checkpoint: starting at step 0")
-        self._metrics.open()
-        self._summary = Summary(
-            self._workload, self._metrics, self._folder, self._team, identity=self._identity
-        )
-        self._summary.write("running")
-        timeouts = self._cfg.timeout, self._workload.world.timeout
-        self._watchdog = Watchdog(self._team, *timeouts, self._summary.write_failure)
+        with self._watchdog.paused():  # reading takes as long as the disk takes
+            self._team.on_rank_zero(self._folder.claim)
+            before = self._team.on_rank_zero(self._folder.read_summary)
+            if before.get("status") == "finished":
+                self._reopen_finished(before)
+                return self
+            if progress := self._checkpoints.resume(before):
+                self._metrics.restore(progress)
+                self._wants_to_finish = progress.get("finishing", False)
+            self._best.resume(progress.get("evaluations_since_best", 0))
+            self._summary.open(before, checkpoint_step=self.step)
+            self._metrics.open(self._summary.run_id)
         return self
 
-    def _resume(self, path: Path, saved: dict[str, Any]) -> None:
-        resume.check_same_run(self._folder.path, saved["identity"], self._identity)
-        self._state.load(path)
-        if saved["scaler"] and self._scaler.is_enabled():
-            self._scaler.load_state_dict(saved["scaler"])
-        self._metrics.step = self._saved_step = saved["step"]
-        self._metrics.scores, self._metrics.clock.train_seconds = (
-            saved["scores"],
-            saved["train_seconds"],
-        )
-        say(f"Resuming from {path}")
-        was, now = saved["micro_batch_size"], self._cfg.micro_batch_size
-        if was != now and has_batchnorm(self._model):
-            say(
-                f"BatchNorm now normalises groups of {now} samples, not {was}, so the curve will "
-                f"differ a little. --micro-batch-size {was} would keep it."
-            )
+    def check_workload(self) -> None:
+        """Evaluate one batch, so that a mistake in the workload shows now, not after an epoch."""
+        if not self._finished_before:
+            check_workload(self._workload, self._model)
 
     def steps(self) -> Iterator[Step]:
         """The steps still to do. Between two of them, the run saves or stops if that is due."""
-        cfg, clock, saved_at = self._cfg, self._metrics.clock, time.monotonic()
-        numbers = range(self.step + 1, min(cfg.stop_after or self._total, self._total) + 1)
-        if not numbers:
+        cfg = self._workload.cfg
+        last = min(cfg.stop_after or self._total, self._total)
+        numbers = range(self.step + 1, last + 1)
+        if not numbers or self._finished_before or self._wants_to_finish:
             return
-        clock.lap()
-        with closing(make_steps(self._workload, self._model, numbers, clock)) as todo:
-            for step in todo:
+        self._checkpoints.check_nothing_was_lost()
+        self._metrics.clock.lap()
+        saved_at = time.monotonic()
+        with closing(make_steps(self._workload, self._model, numbers, self._metrics.clock)) as todo:
+            step: Step | None = next(todo)
+            while step is not None:
+                self._metrics.begin_step()
                 yield step
-                # A signal may reach one rank only, and clocks differ: all must decide together.
+                self._metrics.end_step(step)
+                if step.number == numbers[0]:
+                    self._checkpoints.warn_of_unsaved_state()
+
+                # Taking the next step reads its first batch. If that fails, we can still save.
+                failure = None
+                try:
+                    step = next(todo, None)
+                except LoadFailure as error:
+                    failure = error
+
+                # A signal may reach one rank only, and clocks differ. So all ranks decide together.
                 overdue = time.monotonic() - saved_at > 60 * cfg.checkpoint_minutes
-                stop, save = signals.agree(self._team, overdue)
-                if stop:
-                    self._signal = stop
+                self._signal, any_overdue, any_failed, any_finishing = signals.agree(
+                    self._team, overdue, failure is not None, self._wants_to_finish
+                )
+                if any_failed:
+                    raise self._saved(next(filter(None, self._team.all_gather(failure))))
+                if self._signal or any_finishing:
                     return
-                if save or (cfg.checkpoint_every and self.step % cfg.checkpoint_every == 0):
+                if any_overdue or (cfg.checkpoint_every and self.step % cfg.checkpoint_every == 0):
                     self._save()
                     saved_at = time.monotonic()
 
-    def log(self, step: Step, loss: torch.Tensor, grad_norm: torch.Tensor) -> None:
-        """Call after every step. Reading a tensor waits for the GPU, so most calls read none."""
-        self._metrics.record_step(step, loss, grad_norm)
+    def log(
+        self, step: Step, loss: torch.Tensor, grad_norm: torch.Tensor, **more: SupportsFloat
+    ) -> None:
+        """Call this after every step. Reading a tensor waits for the GPU, so most calls do not."""
+        self._metrics.record_step(step, loss, grad_norm, more)
 
-    def log_evaluation(self, totals: torch.Tensor) -> None:
-        """Record the workload's scores, summed over all held-out samples on all ranks."""
-        self._metrics.record_scores(totals)
+    def log_evaluation(self, totals: torch.Tensor) -> dict[str, float]:
+        """Record and return the scores. `totals` adds up `workload.scores` over all ranks."""
+        scores = self._metrics.record_scores(totals)
+        if self._workload.cfg.keep_best:
+            with self._metrics.clock.excluded(), self._watchdog.paused():
+                self._best.consider(self.step, scores)
+            if self._best.patience_has_run_out:
+                self.finish()
+        return scores
 
-    def _save(self) -> None:
-        if self.step == self._saved_step:
-            return
-        with (
-            self._metrics.clock.excluded(),
-            self._watchdog.paused(),
-            self._folder.writing("a checkpoint"),
-        ):
-            self._state.share_buffers()
-            if not self._state.is_finite():
-                raise diverged("a weight", self.step)
-            state = {
-                "step": self.step,
-                "identity": self._identity,
-                "micro_batch_size": self._cfg.micro_batch_size,
-                "scaler": self._scaler.state_dict(),
-                "scores": self._metrics.scores,
-                "train_seconds": self._metrics.clock.train_seconds,
-            }
-            self._team.on_rank_zero(lambda: files.flush(self._folder.metrics))
-            self._store.add(state, self._state.save)
-            self._saved_step = self.step
-            self._summary.write("running")
-
-    def _export(self) -> None:
-        partial, final = self._folder.path / ".model.partial", self._folder.path / "model"
-
-        def make_room() -> None:
-            for folder in partial, final:
-                shutil.rmtree(folder, ignore_errors=True)
-            partial.mkdir()
-
-        with self._folder.writing("the final model"):
-            self._team.on_rank_zero(make_room)
-            self._workload.export(self._model, partial)
-            self._team.on_rank_zero(lambda: files.publish(partial, final))
-
-    def _finish(self) -> None:
-        self._save()
-        status = "finished" if self.step == self._total else "stopped"
-        if self._signal in (signal.SIGINT, signal.SIGTERM):
-            status, signals.exit_code = "interrupted", 128 + self._signal
-        elif self._signal and status == "stopped" and self.step != self._cfg.stop_after:
-            self._team.on_rank_zero(lambda: signals.ask_for_requeue(self._folder.path))
-        with self._watchdog.paused():
-            if status == "finished":
-                self._export()
-            self._metrics.close()
-            self._summary.write_last(status)
-        self._watchdog.close()
-        if status == "finished":
-            say(f"Finished. The model is in {self._folder.path / 'model'}")
-        else:
-            why = f" by {signal.Signals(self._signal).name}" if self._signal else ""
-            say(f"Stopped{why} at step {self.step}, and saved. Resume with --out {self._cfg.out}")
+    def finish(self) -> None:
+        """Make this step the last. The run then counts as finished, and exports its model."""
+        self._wants_to_finish = True
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         try:
-            if error is None and not self._idle:
+            if error is None and not self._finished_before:
                 self._finish()
-        except BaseException as late:
-            error = late
+            elif isinstance(error, LoadFailure) and self._can_save_in_mid_step():
+                raise self._saved(error) from None
+        except BaseException as later_error:
+            error = later_error
             raise
         finally:
-            if error is not None and not self._idle:
+            if error is not None:
                 self._summary.write_failure(str(error))
+            self._metrics.close(failed=error is not None)
             if self._team.rank == 0:
                 self._folder.release()
+
+    def _save(self) -> None:
+        if self.step == self._checkpoints.saved_step:
+            return
+        with self._metrics.clock.excluded(), self._watchdog.paused():
+            self._checkpoints.save(
+                self._metrics.progress_to_save()
+                | {
+                    "finishing": self._wants_to_finish,
+                    "evaluations_since_best": self._best.evaluations_since,
+                }
+            )
+            self._summary.write("running", checkpoint_step=self.step)
+
+    def _can_save_in_mid_step(self) -> bool:
+        """Other ranks would be waiting for gradients, and the script's state may have moved on."""
+        alone = self._team.size == 1
+        return alone and not self._checkpoints.has_extra_state and not self._metrics.has_stepped
+
+    def _saved(self, failure: LoadFailure) -> Exception:
+        """Save the steps done so far. Returns the error with which to end the run."""
+        self._save()
+        return failure.with_note(f"The run is saved at step {self.step}.")
+
+    def _finish(self) -> None:
+        cfg = self._workload.cfg
+        self._wants_to_finish = any(self._team.all_gather(self._wants_to_finish))
+        self._save()
+        status = "finished" if self._wants_to_finish or self.step >= self._total else "stopped"
+        if self._signal in signals.INTERRUPTIONS:
+            status = "interrupted"
+            signals.exit_code = 128 + self._signal
+        elif self._signal and status == "stopped" and self.step != cfg.stop_after:
+            self._team.on_rank_zero(lambda: signals.ask_for_requeue(self._folder.path))
+
+        model_folder = self._folder.path / "model"
+        with self._watchdog.paused():
+            exported = self._checkpoints.export(model_folder) if status == "finished" else []
+            self._metrics.close()
+            with self._folder.writing("its last files"):
+                self._team.on_rank_zero(lambda: self._workload.at_end(self._folder.path))
+            self._summary.write_last(
+                status,
+                state_mb=self._checkpoints.state.megabytes(),
+                exported=exported,
+                best=self._best.record,
+            )
+        self._watchdog.close()
+
+        if status == "finished":
+            early = f" early, at step {self.step}" if self.step < self._total else ""
+            say(f"Finished{early}. The model is in {model_folder}")
+        else:
+            why = f" by {signal.Signals(self._signal).name}" if self._signal else ""
+            out = shlex.quote(cfg.out)
+            say(f"Stopped{why} at step {self.step}, and saved. Resume with --out {out}", vital=True)
+
+    def _reopen_finished(self, summary: dict[str, Any]) -> None:
+        """There is nothing to train. But scratch disks are purged, so the model may be gone."""
+        if "identity" not in summary:
+            raise BadInput(f"{self._folder.path} holds another program's run: change --out")
+        resume.check_same_run(self._workload, self._folder, summary["identity"])
+        if self._team.on_rank_zero(lambda: self._folder.has_model(summary)):
+            say(f"{self._folder.path} has finished already. Nothing to do.")
+        else:
+            self._checkpoints.resume(summary, trains_on=False)
+            self._checkpoints.export(self._folder.path / "model")
+            say(f"{self._folder.path} has finished already. Exported its missing model again.")
+        self._metrics.step = summary["step"]
+        self._finished_before = True
+        self._watchdog.close()

@@ -103,21 +103,26 @@ class Sampler:
         return int(np.random.SeedSequence([self.seed, step, micro_batch, 1]).generate_state(1)[0])
 
     def evaluation(self, size: int) -> list[tuple[Pick, int]]:
-        """This rank's share of the held-out samples, each pass with its weight.
+        return scoring_passes(size, self.micro_batch_size, self.rank, self.ranks)
 
-        FSDP hangs unless all ranks run equally many passes. So a rank that has run out of samples
-        takes a filler, with a weight of 0. DistributedSampler pads with repeats too, but counts
-        them, which skews the score.
-        """
-        micro = self.micro_batch_size
-        passes = []
-        for start_of_round in range(0, size, micro * self.ranks):
-            start = start_of_round + self.rank * micro
-            if start < size:
-                passes.append((Pick(np.arange(start, min(start + micro, size))), 1))
-            else:
-                passes.append((Pick(np.arange(1)), 0))
-        return passes
+
+def scoring_passes(
+    size: int, micro_batch_size: int, rank: int = 0, ranks: int = 1
+) -> list[tuple[Pick, int]]:
+    """A rank's share of the held-out samples, each pass with its weight.
+
+    FSDP hangs unless all ranks run equally many passes. So a rank that has run out of samples
+    takes a filler, with a weight of 0. DistributedSampler pads with repeats too, but counts them,
+    which skews the score.
+    """
+    passes = []
+    for start_of_round in range(0, size, micro_batch_size * ranks):
+        start = start_of_round + rank * micro_batch_size
+        if start < size:
+            passes.append((Pick(np.arange(start, min(start + micro_batch_size, size))), 1))
+        else:
+            passes.append((Pick(np.arange(1)), 0))
+    return passes
 
 
 @functools.lru_cache(maxsize=2)

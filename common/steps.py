@@ -3,13 +3,18 @@
 import time
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 
+from common.errors import BadInput, LoadFailure
 from common.layers import running_statistics, unchanged
 from common.performance.stopwatch import Stopwatch
-from common.workload import Batch, Workload
+from common.runtime import signals
+from common.runtime.shards import stored_buffers
+from common.torch_compat import graph_nodes_made
+from common.workload import Workload, generator_of, where
 
 
 @dataclass(frozen=True)
@@ -18,7 +23,7 @@ class Step:
     lr: float
     count: int  # samples or target tokens in the whole batch, over all ranks
     passes: int  # how many micro-batches this rank has
-    micro_batches: Iterator[Batch]
+    micro_batches: Iterator[Any]  # take each one just before its forward pass
     evaluate: bool  # is an evaluation due after this step?
 
 
@@ -30,34 +35,102 @@ def make_steps(
     workload: Workload, model: nn.Module, numbers: range, clock: Stopwatch
 ) -> Generator[Step, None, None]:
     sampler, total = workload.sampler(), total_steps(workload)
-    passes, statistics = sampler.passes(), running_statistics(model)
     eval_every = workload.cfg.eval_every or sampler.steps_per_epoch
-    batches = workload.load("train", (pick for n in numbers for pick in sampler.training(n)))
+    feed = _Feed(workload, model, numbers, clock)
+    for number in numbers:
+        micro_batches = feed.begin_step(number)
+        try:
+            yield Step(
+                number=number,
+                lr=workload.learning_rate(number, total),
+                count=workload.count(sampler.batch(number)),
+                passes=len(feed.passes),
+                micro_batches=micro_batches,
+                evaluate=number % eval_every == 0 or number == total,
+            )
+        finally:
+            micro_batches.close()
+        feed.end_step()
 
-    def micro_batches(step: int) -> Iterator[Batch]:
-        for on_each_device in passes:
-            began = time.perf_counter()
-            batch = next(batches)
-            clock.data_seconds += time.perf_counter() - began
+
+class _Feed:
+    """Hands out this rank's micro-batches, and sets the scene for the pass over each."""
+
+    def __init__(
+        self, workload: Workload, model: nn.Module, numbers: range, clock: Stopwatch
+    ) -> None:
+        self.workload = workload
+        self.clock = clock
+        self.sampler = workload.sampler()
+        self.passes = self.sampler.passes()
+        self.statistics = running_statistics(model)
+        # A lone process can still save if a later micro-batch fails to load, once it has undone
+        # what the earlier ones did to the buffers.
+        accumulates_alone = workload.world.size == 1 and len(self.passes) > 1
+        self.undoable = list(stored_buffers(model).values()) if accumulates_alone else []
+        picks = (pick for number in numbers for pick in self.sampler.training(number))
+        with signals.blocked():
+            self.batches = iter(workload.load("train", picks))
+
+    def begin_step(self, number: int) -> Generator[Any, None, None]:
+        self.read_in_step = 0
+        self.nodes_at_draws: list[int] = []
+        return self._micro_batches(number, self._read())
+
+    def _micro_batches(self, step: int, batch: Any) -> Generator[Any, None, None]:
+        before = [buffer.clone() for buffer in self.undoable]
+        for position, micro_batch_numbers in enumerate(self.passes):
+            if position > 0:
+                try:
+                    batch = self._read()
+                except LoadFailure:
+                    for buffer, old in zip(self.undoable, before):
+                        buffer.data.copy_(old)
+                    raise
             # A micro-batch gets the same dropout on whichever rank it lands.
-            for device, number in zip(workload.world.devices, on_each_device):
-                _generator(device).manual_seed(sampler.dropout_seed(step, number))
-            # Only the first micro-batch may update BatchNorm's statistics, or they would depend
-            # on the number of ranks.
-            with unchanged(statistics if on_each_device[0] != passes[0, 0] else []):
+            for device, number in zip(self.workload.world.devices, micro_batch_numbers):
+                self.workload.seed_generators(self.sampler.dropout_seed(step, number), device)
+            self.nodes_at_draws.append(graph_nodes_made())
+            # Only the first micro-batch may update BatchNorm's running statistics. Otherwise they
+            # would depend on the number of ranks.
+            with unchanged(self.statistics if position > 0 else []):
                 yield batch
+        self.nodes_at_draws.append(graph_nodes_made())
 
-    for n in numbers:
-        yield Step(
-            number=n,
-            lr=workload.learning_rate(n, total),
-            count=workload.count(sampler.batch(n)),
-            passes=len(passes),
-            micro_batches=micro_batches(n),
-            evaluate=n % eval_every == 0 or n == total,
-        )
+    def _read(self) -> Any:
+        began = time.perf_counter()
+        try:
+            with signals.blocked():  # in case the workload starts worker processes
+                batch = next(self.batches)
+        except StopIteration:
+            message = f"{where(self.workload, 'load')} must yield one batch for each pick"
+            raise LoadFailure.of(BadInput(message)) from None
+        except Exception as error:
+            raise LoadFailure.of(error) from None
+        self.read_in_step += 1
+        self.clock.data_seconds += time.perf_counter() - began
+        return batch
 
+    def end_step(self) -> None:
+        if self._was_drawn_ahead() and (self.statistics or self._used_randomness()):
+            raise BadInput(
+                "the script drew micro-batches ahead of their forward passes, as "
+                "list(step.micro_batches) does. Dropout and BatchNorm then depend on the number "
+                "of ranks. Run each pass inside `for batch in step.micro_batches`. "
+                "examples/gan.py shows how to use a batch twice."
+            )
+        # What the script has skipped must not go to the next step.
+        while self.read_in_step < len(self.passes):
+            self._read()
 
-def _generator(device: torch.device) -> torch.Generator:
-    on_gpu = device.type == "cuda"
-    return torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+    def _was_drawn_ahead(self) -> bool:
+        """No pass was run between the first two draws, and one was run after the very last."""
+        nodes = self.nodes_at_draws
+        drew_all = len(nodes) > len(self.passes) > 1
+        return drew_all and nodes[0] == nodes[1] and graph_nodes_made() > nodes[-1]
+
+    def _used_randomness(self) -> bool:
+        device = self.workload.world.devices[-1]
+        generator = generator_of(device)
+        untouched = torch.Generator(generator.device).manual_seed(generator.initial_seed())
+        return not torch.equal(generator.get_state(), untouched.get_state())

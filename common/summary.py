@@ -1,33 +1,36 @@
 """summary.json: how a run stands now, and at its end where the time went."""
 
+import logging
+import os
 import socket
-from contextlib import suppress
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from io import StringIO
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from common import resume
 from common.metrics import Metrics
 from common.performance.diagnosis import Hardware, RankTimes, describe, diagnose
 from common.performance.stopwatch import peak_memory_mb
 from common.runtime.console import say
 from common.runtime.folder import RunFolder, provenance
+from common.runtime.nested import map_leaves
 from common.runtime.team import Team
 from common.sampling import Pick
 from common.workload import Workload
 
 
 class Summary:
-    def __init__(
-        self, workload: Workload, metrics: Metrics, folder: RunFolder, team: Team, **about: Any
-    ) -> None:
-        """`about` are fields that do not change while the run goes on."""
+    def __init__(self, workload: Workload, metrics: Metrics, folder: RunFolder, team: Team) -> None:
         self.workload = workload
         self.metrics = metrics
         self.folder = folder
         self.team = team
-        self.about = about | team.on_rank_zero(provenance)
         world = workload.world
         self.hardware = Hardware(
             gpu=torch.cuda.get_device_name(world.gpu) if world.gpu else None,
@@ -36,8 +39,21 @@ class Summary:
         )
         self.written: dict[str, Any] = {}
 
+    def open(self, before: dict[str, Any], checkpoint_step: int) -> None:
+        """`before` is the summary that an earlier start of this run left."""
+        self.run_id = before.get("run_id") or self.team.on_rank_zero(lambda: os.urandom(8).hex())
+        # These fields stay as they are, until `write` is given new values for them.
+        self.about: dict[str, Any] = {
+            "checkpoint_step": checkpoint_step,
+            "run_id": self.run_id,
+            "identity": resume.identity(self.workload),
+            **self.team.on_rank_zero(provenance),
+        }
+        self.write("running")
+
     def write(self, status: str, **more: Any) -> None:
         """Every rank must call this."""
+        self.about |= more
         workload, cfg, metrics = self.workload, self.workload.cfg, self.metrics
         self.written = {
             "status": status,
@@ -49,12 +65,10 @@ class Summary:
             "device": cfg.device,
             "gpu": self.hardware.gpu,
             "precision": cfg.precision,
-            **dict.fromkeys(workload.score_names),
-            **metrics.scores,
+            **(metrics.scores_as_json() or dict.fromkeys(workload.score_names)),
             "samples_per_s": metrics.clock.rate() * cfg.batch_size or None,
             "train_seconds": metrics.clock.train_seconds,
             "peak_memory_mb": max(self.team.all_gather(peak_memory_mb(workload.world.gpus))),
-            **more,
             **workload.facts(),
             **self.about,
         }
@@ -98,16 +112,32 @@ def flops_per_sample(workload: Workload) -> float | None:
     Recomputation is left out, as is usual for MFU. None if the workload cannot run on `meta`.
     """
     size = workload.cfg.micro_batch_size
-    batch = next(workload.load("val", [Pick(np.zeros(size, np.int64))]))
+
+    def on_meta(value: Any, _path: str) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.to("meta", torch.float32 if value.is_floating_point() else None)
+
     try:
-        with torch.device("meta"):
-            model = workload.build().to("meta", torch.float32)
-        on_meta = {
-            name: tensor.to("meta", torch.float32 if tensor.is_floating_point() else None)
-            for name, tensor in batch.items()
-        }
-        with FlopCounterMode(display=False) as counter:
-            workload.loss(model, on_meta).backward()
+        batch = next(iter(workload.load("val", [Pick(np.zeros(size, np.int64))])))
+        with _silence():
+            with torch.device("meta"):
+                model = workload.build().to("meta", torch.float32)
+            with FlopCounterMode(display=False) as counter:
+                workload.loss(model, map_leaves(on_meta, batch)).backward()
     except Exception:  # a figure for interest must not fail a finished run
         return None
     return counter.get_total_flops() / size
+
+
+@contextmanager
+def _silence() -> Iterator[None]:
+    """A `build` that loads pretrained weights has much to say about loading them onto `meta`."""
+    level = logging.root.manager.disable
+    logging.disable()
+    try:
+        with warnings.catch_warnings(), redirect_stdout(StringIO()), redirect_stderr(StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)

@@ -66,3 +66,13 @@ def collectives_entered(group: Any) -> int:
         return group._get_sequence_number_for_group()
     except RuntimeError:  # not every back end counts them
         return 0
+
+
+def store_connection() -> dist.Store:
+    """A new connection to the process group's key-value store. One cannot serve two threads."""
+    return dist.distributed_c10d._get_default_store().clone()
+
+
+def graph_nodes_made() -> int:
+    """A count that rises whenever this thread runs a forward pass with gradients on."""
+    return torch.autograd._get_sequence_nr()

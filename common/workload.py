@@ -1,9 +1,10 @@
-"""A workload is what is trained: data, model and loss. The chapters are how."""
+"""A workload is what is trained: the data, the model and the loss. The chapters are how."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, SupportsFloat
 
 import numpy as np
 import torch
@@ -11,24 +12,30 @@ from torch import nn
 
 from common.errors import BadInput
 from common.layers import repeated_blocks
+from common.runtime import signals
+from common.runtime.nested import tensors_in
 from common.runtime.shards import save_state_dict
 from common.sampling import Pick, Sampler
 from common.settings import Settings
 from common.world import World
 
-Batch = dict[str, torch.Tensor]  # on the device, with a row for each sample
+Batch = dict[str, torch.Tensor]  # the built-in workloads' batches. Yours may have any form.
 
 
 class Workload(ABC):
-    """Subclass this in a file of your own, and pass that file as --workload."""
+    """Subclass this in a file of your own, and pass that file as --workload.
+
+    If your data is a torch Dataset, subclass DatasetWorkload instead: it does the loading for you.
+    """
 
     defaults: ClassVar[dict[str, Any]] = {"batch_size": 64, "lr": 1e-3, "epochs": 1}
+    options: ClassVar[dict[str, Any]] = {}  # your own settings: {"hidden": 64} gives --hidden
     score_names: ClassVar[tuple[str, ...]] = ("val_loss",)
     max_grad_norm = 1.0
-    warmup = 0.05  # share of the steps over which the learning rate rises
+    warmup = 0.05  # the share of the steps over which the learning rate rises
     pretrained = False
 
-    # prepare() sets these.
+    # prepare() sets these. Only the sizes are required.
     train_size: int
     val_size: int
     identity: dict[str, Any]  # what a resume may not change; name data by its content
@@ -38,52 +45,63 @@ class Workload(ABC):
 
     def __init__(self, cfg: Settings, world: World) -> None:
         self.cfg, self.world = cfg, world
+        self._held_out_sizes: dict[int, int] = {}
+        cfg.options = self.options | cfg.options
         self._settle(self.defaults)
         self.prepare()
         self._settle(Workload.defaults)  # what a subclass did not speak of
-        if cfg.reuse is None and min(self.train_size, self.val_size) < 1:
-            raise BadInput("the workload needs a sample to train on, and one to hold out")
-        lanes = world.size * len(world.devices)
-        cfg.micro_batch_size = cfg.micro_batch_size or max(1, cfg.batch_size // lanes)
+        self._check_sizes()
+        if not hasattr(self, "identity"):
+            self.identity = {"data": f"{cfg.data} ({self.train_size} + {self.val_size} samples)"}
+        replicas = world.size * len(world.devices)
+        cfg.micro_batch_size = cfg.micro_batch_size or max(1, cfg.batch_size // replicas)
+        if cfg.max_grad_norm >= 0:
+            self.max_grad_norm = cfg.max_grad_norm or math.inf
 
     def _settle(self, defaults: dict[str, Any]) -> None:
-        """Fill in what the command line left to the workload."""
+        """Fill in the settings that the command line left to the workload."""
         unset = Settings().as_config()
         has_length = self.cfg.steps or self.cfg.epochs
         for name, value in defaults.items():
             if name not in unset or unset[name] not in (None, ""):
-                raise BadInput(f"{name} cannot be in a workload's defaults. Use --config for it.")
+                raise BadInput(
+                    f"{where(self)}: {name} cannot be in a workload's defaults. Put a flag of "
+                    "the book's in --config, and one of your own in `options`."
+                )
             given = self.cfg.as_config()[name] != unset[name]
             if not given and not (has_length and name in ("steps", "epochs")):
                 setattr(self.cfg, name, value)
+
+    def _check_sizes(self) -> None:
+        if not (hasattr(self, "train_size") and hasattr(self, "val_size")):
+            raise BadInput(f"{where(self, 'prepare')} must set self.train_size and self.val_size")
+        if self.cfg.reuse is None and min(self.train_size, self.val_size) < 1:
+            raise BadInput(f"{where(self)} needs a sample to train on, and one to hold out")
+
+    # The four methods that every workload has.
 
     @abstractmethod
     def prepare(self) -> None:
         """Find and check the data."""
 
     @abstractmethod
-    def load(self, split: str, picks: Iterable[Pick]) -> Iterator[Batch]:
-        """A batch for each pick, in order, from the "train" or the "val" split."""
+    def load(self, split: str, picks: Iterable[Pick]) -> Iterator[Any]:
+        """A batch on the device for each pick, in order, from the "train" or the "val" split."""
 
     @abstractmethod
     def build(self) -> nn.Module:
         """The model on the CPU, or on `meta` if its weights are yet to be read. torch is seeded."""
 
     @abstractmethod
-    def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
+    def loss(self, model: nn.Module, batch: Any) -> torch.Tensor:
         """The loss of a batch: a sum, never a mean."""
 
-    def count(self, indices: np.ndarray) -> int:
-        """What the summed loss of these training samples is divided by."""
-        return len(indices)
-
-    def scores(self, model: nn.Module, batch: Batch) -> torch.Tensor:
-        """A sum for each of `score_names`, then the count that they are divided by."""
-        loss = self.loss(model, batch).double()
-        return torch.stack([loss, torch.full_like(loss, len(next(iter(batch.values()))))])
+    # The model.
 
     def blocks(self, model: nn.Module) -> list[nn.Module]:
         """The units that FSDP gathers, and activation checkpointing recomputes, one at a time."""
+        if not isinstance(model, nn.Module):
+            raise BadInput(f"{where(self, 'build')} must return an nn.Module, not {model!r:.60}")
         return repeated_blocks(model)
 
     def fill(self, model: nn.Module) -> None:
@@ -95,30 +113,122 @@ class Workload(ABC):
         """Names of frozen weights that `fill` reads from files. Checkpoints leave them out."""
         return set()
 
-    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        trained = [weight for weight in model.parameters() if weight.requires_grad]
-        fused = self.world.device.type != "meta"  # one kernel for all weights
-        return torch.optim.AdamW(trained, self.cfg.lr, (0.9, 0.95), weight_decay=0.01, fused=fused)
-
-    def learning_rate(self, step: int, total: int) -> float:
-        """Up in a straight line, then down in one. A function of the step has no state to save."""
-        rise = max(1, round(self.warmup * total))
-        return self.cfg.lr * min(step / rise, (total + 1 - step) / (total + 1 - rise))
-
     def export(self, model: nn.Module, folder: Path) -> None:
         """Write the final weights. Every rank calls this, since each may hold a shard."""
         save_state_dict(model, folder / "model.pt", write=self.world.rank == 0)
+
+    # Training.
+
+    def sampler(self) -> Sampler:
+        cfg, world = self.cfg, self.world
+        return Sampler(
+            size=self.train_size,
+            batch_size=cfg.batch_size,
+            micro_batch_size=cfg.micro_batch_size,
+            seed=cfg.seed,
+            rank=world.rank,
+            ranks=world.size,
+            devices=len(world.devices),
+        )
+
+    def seed_generators(self, seed: int, device: torch.device) -> None:
+        """Called before each forward pass, for dropout and other random draws in it."""
+        generator_of(device).manual_seed(seed)
+
+    def count(self, indices: np.ndarray) -> int:
+        """What the summed loss of these training samples is divided by."""
+        return len(indices)
+
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(
+            [weight for weight in model.parameters() if weight.requires_grad],
+            lr=self.cfg.lr,
+            betas=(0.9, 0.95),
+            weight_decay=self.cfg.weight_decay if self.cfg.weight_decay >= 0 else 0.01,
+            fused=self.world.device.type != "meta",  # one kernel for all the weights
+        )
+
+    def learning_rate(self, step: int, total: int) -> float:
+        """Up in a straight line, then as --schedule says. It has no state that needs saving."""
+        cfg = self.cfg
+        if cfg.warmup >= 1:
+            warmup_steps = round(cfg.warmup)
+        else:
+            warmup_steps = max(1, round((cfg.warmup if cfg.warmup >= 0 else self.warmup) * total))
+        if step <= warmup_steps:
+            return cfg.lr * (step / warmup_steps)
+        remaining = (total + 1 - step) / (total + 1 - warmup_steps)  # falls from 1 towards 0
+        if cfg.schedule == "constant":
+            return cfg.lr
+        if cfg.schedule == "cosine":
+            return cfg.lr * (1 - math.cos(math.pi * remaining)) / 2
+        return cfg.lr * remaining
+
+    # Evaluation.
+
+    def validation(self) -> Iterator[tuple[Any, int]]:
+        """This rank's held-out batches, each with its weight: 1, or 0 for a filler."""
+        return self.batches_to_score("val", self.sampler().evaluation(self.val_size))
+
+    def batches_to_score(
+        self, split: str, passes: list[tuple[Pick, int]]
+    ) -> Iterator[tuple[Any, int]]:
+        self._held_out_sizes.clear()
+        with signals.blocked():  # in case `load` starts worker processes
+            batches = iter(self.load(split, tuple(pick for pick, _ in passes)))
+        for pick, weight in passes:
+            with signals.blocked():
+                batch = next(batches, None)
+            if batch is None:
+                raise BadInput(f"{where(self, 'load')} must yield one batch for each pick")
+            self._held_out_sizes[id(batch)] = len(pick.indices)
+            self.seed_generators(int(pick.indices[0]), self.world.device)
+            yield batch, weight
+
+    def scores(self, model: nn.Module, batch: Any) -> torch.Tensor:
+        """Sums over the batch: one for each of `score_names`, then the count to divide them by."""
+        loss = self.loss(model, batch).double().reshape(())
+        # A batch's first dimension need not be its samples, so it is only the last resort.
+        samples = self._held_out_sizes.get(id(batch)) or len(tensors_in(batch)[0])
+        return torch.stack([loss, torch.full_like(loss, samples)])
+
+    def metrics(self, totals: torch.Tensor) -> Mapping[str, SupportsFloat]:
+        """The named scores, from `scores` added up over all held-out samples on all ranks."""
+        if len(totals) <= len(self.score_names):
+            raise BadInput(
+                f"{where(self, 'scores')} must return a sum for each of score_names "
+                f"({', '.join(self.score_names)}), and then the count"
+            )
+        return dict(zip(self.score_names, totals / totals[-1]))
+
+    # The run folder.
 
     def facts(self) -> dict[str, Any]:
         """Fields for summary.json."""
         return {"train_samples": self.train_size, "val_samples": self.val_size}
 
-    def sampler(self) -> Sampler:
-        cfg, world = self.cfg, self.world
-        sizes = (self.train_size, cfg.batch_size, cfg.micro_batch_size)
-        return Sampler(*sizes, cfg.seed, world.rank, world.size, len(world.devices))
+    def at_end(self, folder: Path) -> None:  # noqa: B027 (most workloads have nothing to add)
+        """Rank 0 calls this with the run folder, when the run finishes or stops."""
 
-    def validation(self) -> Iterator[tuple[Batch, int]]:
-        """This rank's held-out batches, each with its weight: 1, or 0 for a filler."""
-        picks, weights = zip(*self.sampler().evaluation(self.val_size))
-        return zip(self.load("val", picks), weights)
+
+def where(workload: Workload, method: str = "") -> str:
+    """For a message about a mistake: "my_workload.py: Mine.loss()"."""
+    name = f"{type(workload).__name__}.{method}()" if method else type(workload).__name__
+    return f"{workload.cfg.workload}: {name}" if workload.cfg.workload.endswith(".py") else name
+
+
+def generator_of(device: torch.device) -> torch.Generator:
+    on_gpu = device.type == "cuda"
+    return torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+
+
+def set_lr_scales(optimizer: torch.optim.Optimizer, peak_lr: float) -> None:
+    """Note each parameter group's rate as a multiple of --lr, so that the loop keeps their ratio.
+
+    If no group was given --lr itself, the fastest group gets it.
+    """
+    rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
+    reference = peak_lr if peak_lr in rates else max(rates)
+    for group, rate in zip(optimizer.param_groups, rates):
+        group.setdefault("lr_scale", rate / reference if reference else 1.0)
+    optimizer.defaults["lr_scale"] = 1.0  # for a group that is added later

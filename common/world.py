@@ -10,8 +10,15 @@ from datetime import timedelta
 import torch
 
 from common.errors import BadInput
+from common.runtime import roll_call
 from common.runtime.console import say
-from common.runtime.launcher import Launch, cores_per_rank, find_launch, meeting_point
+from common.runtime.launcher import (
+    Launch,
+    allow_a_socket_for_each,
+    cores_per_rank,
+    find_launch,
+    meeting_point,
+)
 from common.settings import Settings
 
 # NCCL's timeout aborts without naming the stuck rank, so it must come later than our watchdog's.
@@ -57,6 +64,9 @@ def find_world(cfg: Settings, *, distributed: bool = False, all_gpus: bool = Fal
         _check_interface()
         host, port = meeting_point(os.environ, launch)
         os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
+        if launch.size > 1:
+            allow_a_socket_for_each(launch.size)
+            roll_call.start_pulse()
     elif launch.size > 1:
         raise BadInput(
             f"{launch.launcher} started {launch.size} ranks, but this script is one process: each "
@@ -99,7 +109,13 @@ def gpu_index(launch: Launch, visible: int) -> int:
     )
     enough = int(os.environ.get("SLURM_GPUS_ON_NODE", launch.local_size)) >= launch.local_size
     if visible == 1 and launch.launcher == "srun" and (bound or enough):
-        return 0  # --gpus-per-task=1: each task sees only its own
+        if launch.local_size > 1:
+            say(
+                "Each task sees only its own GPU, as with --gpus-per-task=1. NCCL's peer access "
+                "between a node's GPUs often fails then. If it does, ask with --gpus-per-node, or "
+                "add --gpu-bind=none."
+            )
+        return 0
     if launch.local_rank >= visible:
         raise BadInput(
             f"local rank {launch.local_rank} has no GPU of its own: {visible} visible. Start at "
@@ -121,12 +137,19 @@ def _use_cuda(choice: str) -> bool:
 
 
 def why_no_gpu() -> str:
-    cause = (
-        f"It is built for CUDA {torch.version.cuda}: `nvidia-smi` must show that major version or "
-        "a later one (else install torch for an older CUDA), and a container must be given GPUs"
-        if torch.version.cuda
-        else "It is a CPU-only build: install a CUDA one"
-    )
+    if torch.version.hip:
+        cause = (
+            f"It is built for ROCm {torch.version.hip}: `rocm-smi` must show AMD GPUs, and a "
+            "container must be given them"
+        )
+    elif torch.version.cuda:
+        cause = (
+            f"It is built for CUDA {torch.version.cuda}: `nvidia-smi` must show that major version "
+            "or a later one (else install torch for an older CUDA), and a container must be given "
+            "GPUs"
+        )
+    else:
+        cause = "It is a CPU-only build: install one for CUDA or ROCm"
     return f"torch {torch.__version__} cannot use any. {cause}."
 
 

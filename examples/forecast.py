@@ -1,4 +1,4 @@
-"""A workload of your own: forecast the next value of a series from the 32 before it.
+"""A workload that loads its own batches, with no Dataset: forecast the next value of a series.
 
 Pass this file as --workload. --data is a text file with a number on each line.
 """

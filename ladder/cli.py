@@ -9,6 +9,8 @@ from common.errors import Failure
 COMMANDS = {
     "tour": "climb the chapters on this machine, and check that they agree",
     "data": "download, generate, check or tokenize what a job needs",
+    "evaluate": "score a run's weights, on its held-out split or on other data",
+    "export": "write the weights of a run, finished or not",
     "compare": "say whether runs follow one loss curve, and where they part",
     "report": "plot runs on one HTML page",
     "scale": "time a script on more and more ranks, here or as Slurm jobs",
@@ -23,7 +25,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         prog="ladder",
         description="Tools around the chapters. Each command has its own --help.",
-        epilog="\n".join(f"  {name:<9}{text}" for name, text in COMMANDS.items()),
+        epilog="\n".join(f"  {name:<10}{text}" for name, text in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of those below")

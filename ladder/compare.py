@@ -2,7 +2,8 @@
 
 Only fp64 can prove that two runs are the same: there, loss, grad_norm and val_loss must agree to
 1e-9 (1e-6 for llm, as transformers does some of its arithmetic in fp32 regardless). In fewer bits,
-rounding alone makes curves drift, so only the training loss is compared, to within 0.1.
+rounding alone makes curves drift, so only the training loss is compared, to within 0.1. That shows
+a gross error, and proves nothing.
 """
 
 import argparse
@@ -12,6 +13,13 @@ from pathlib import Path
 
 from common.errors import BadInput
 from ladder.runs import RunRecord, read_run
+
+LOOSE = 0.1
+HOW_TO_PROVE = (
+    "So loose a comparison proves nothing: ranks that never exchange gradients can pass it. For a "
+    "proof, train both runs in fp64 (--precision fp64). If they have no summary.json that says "
+    "so, also pass --tolerance 1e-9."
+)
 
 
 @dataclass
@@ -28,8 +36,10 @@ def compare(first: RunRecord, other: RunRecord, tolerance: float | None = None) 
         raise BadInput(f"{first.name} and {other.name} have logged the loss of no step in common")
     exact = all(run.summary.get("precision") == "fp64" for run in (first, other))
     metrics = ("loss", "grad_norm", "val_loss") if exact or tolerance is not None else ("loss",)
-    if tolerance is None:
-        tolerance = 0.1 if not exact else 1e-6 if first.summary.get("workload") == "llm" else 1e-9
+    if tolerance is None and not exact:
+        tolerance = LOOSE
+    elif tolerance is None:
+        tolerance = 1e-6 if first.summary.get("workload") == "llm" else 1e-9
 
     distance, parting = 0.0, ""
     for step in sorted({step for curve in first.curves.values() for step in curve}):
@@ -53,14 +63,21 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     args = parser.parse_args(argv)
     if args.tolerance is not None and not args.tolerance >= 0:
         parser.error("--tolerance must be zero or more")
-    first, parted = read_run(args.first), False
+    first = read_run(args.first)
+    results = []
     for other in map(read_run, args.others):
         result = compare(first, other, args.tolerance)
-        verdict = f"parts from {first.name} at {result.parting}" if result.parting else ""
+        if result.parting:
+            verdict = f"parts from {first.name} at {result.parting}"
+        elif result.tolerance >= LOOSE:
+            verdict = f"stays near {first.name}"
+        else:
+            verdict = f"follows {first.name}"
         print(
-            f"{other.name} {verdict or f'follows {first.name}'} (largest difference "
-            f"{result.distance:.1e} over {result.steps} shared steps; "
-            f"tolerance {result.tolerance:g})"
+            f"{other.name} {verdict} (largest difference {result.distance:.1e} over "
+            f"{result.steps} shared steps; tolerance {result.tolerance:g})"
         )
-        parted |= bool(result.parting)
-    return int(parted)
+        results.append(result)
+    if any(result.tolerance >= LOOSE and not result.parting for result in results):
+        print(HOW_TO_PROVE)
+    return int(any(result.parting for result in results))

@@ -10,7 +10,16 @@ from pathlib import Path
 from common.errors import BadInput
 from ladder import book
 
-LESSONS = {"README.md", "hello.sbatch", "speedups.py", "by_hand.py", "minimal.py", "traps.py"}
+LESSONS = {
+    "README.md",
+    "hello.sbatch",
+    "speedups.py",
+    "by_hand.py",
+    "minimal.py",
+    "minimal.sbatch",
+    "traps.py",
+}
+SET_UP = {"Makefile", "setup.sh"}
 CLUTTER = shutil.ignore_patterns("__pycache__", ".*", "template")
 
 
@@ -24,8 +33,9 @@ def sources(chapter: Path) -> dict[str, Path]:
     template = book.PACKAGES / "ladder" / "template"
     found |= {"README.md": template / "README.md", ".gitignore": template / "gitignore"}
     found["requirements.txt"] = template / "requirements.txt"
+    found |= {"Makefile": template / "Makefile", "setup.sh": book.ROOT / "setup.sh"}
     if chapter.name != "01_intro":  # which has its model in the script
-        found["my_workload.py"] = book.ROOT / "examples" / "forecast.py"
+        found["my_workload.py"] = book.ROOT / "examples" / "stripes.py"
     return found
 
 
@@ -42,6 +52,11 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     if any(args.folder.resolve().is_relative_to(source) for source in wanted.values()):
         raise BadInput(f"{args.folder} lies inside what would be copied. Choose another folder.")
     present = {path.name for path in args.folder.iterdir()} if args.folder.exists() else set()
+    if present & SET_UP:
+        print(
+            f"{args.folder} has a Makefile or setup.sh already: install requirements.txt with pip"
+        )
+        wanted = {name: source for name, source in wanted.items() if name not in SET_UP}
     if taken := present & wanted.keys():
         raise BadInput(
             f"{args.folder} has {', '.join(sorted(taken))} already. Nothing was written."
@@ -55,7 +70,10 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
             continue
         # The chapter's files move up, to the project's root.
         text = source.read_text(encoding="utf-8").replace(f"{chapter.name}/", "")
-        target.write_text(text.replace(f":-{chapter.name}}}", ":-.}"), encoding="utf-8")
+        text = text.replace(f":-{chapter.name}}}", ":-.}")
+        if name == "my_workload.py":
+            text = text.replace("02_single_gpu/", "").replace("examples/stripes.py", name)
+        target.write_text(text, encoding="utf-8")
         shutil.copymode(source, target)
     print(f"Made {args.folder} from {chapter.name}. Its README.md says how to go on.")
     return 0

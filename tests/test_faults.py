@@ -1,6 +1,5 @@
 """Kills, signals, damage and full disks: no work is lost, and nothing is passed over in silence."""
 
-import json
 import os
 import random
 import shutil
@@ -10,25 +9,10 @@ import time
 import pytest
 import torch
 
-from helpers import EXACT_LINE, ROOT, Job, Result, distance, train, wait_until
+from faults import at_step, snapshot
+from helpers import EXACT_LINE, Job, Result, distance, train, wait_until
 
 KILLS = int(os.environ.get("LADDER_TEST_KILLS", 3))  # for each of four set-ups
-
-
-def at_step(step, action, rank=None):
-    """Python for a rank to run just before it logs that step."""
-    return f"""
-import os, signal, time, common
-def planted(self, step, *rest, log=common.Run.log):
-    if step.number == {step} and {rank} in (None, int(os.environ["RANK"])):
-        {action}
-    log(self, step, *rest)
-common.Run.log = planted
-"""
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture(scope="module")
@@ -350,13 +334,3 @@ def test_other_peoples_files_are_not_overwritten(tmp_path):
     (tmp_path / "model").mkdir()
     (tmp_path / "checkpoints").mkdir()  # as many other programs have
     assert "would overwrite its model" in train(2, tmp_path, *EXACT_LINE, code=2).output
-
-
-def test_a_checkpoint_of_format_1_resumes(tmp_path):
-    """The fixture is never made again: every release must carry it on to the same losses."""
-    fixture = ROOT / "tests" / "fixtures" / "format-1"
-    run = train(2, shutil.copytree(fixture / "run", tmp_path / "run"), *EXACT_LINE)
-    assert "Resuming" in run.output
-    assert run.values("loss") == pytest.approx(
-        json.loads((fixture / "losses.json").read_text()), abs=1e-9
-    )

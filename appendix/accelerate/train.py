@@ -57,7 +57,7 @@ def main() -> None:
 
             grad_norm = accelerator.clip_grad_norm_(model.parameters(), workload.max_grad_norm)
             for group in wrapped_optimizer.param_groups:
-                group["lr"] = step.lr
+                group["lr"] = step.lr * group["lr_scale"]
             wrapped_optimizer.step()
             wrapped_optimizer.zero_grad()
 

@@ -19,9 +19,18 @@ from lightning.pytorch.strategies import DDPStrategy
 import common
 from appendix import book_job
 from common.steps import total_steps
+from common.trial import check_optimizer, named_scores
+from common.workload import set_lr_scales
 
 PRECISIONS = {"fp64": "64-true", "fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
-WITHOUT = ("compile", "activation_checkpointing", "profile", "tensorboard", "eval_every")
+WITHOUT = (
+    *book_job.RUN_FLAGS,
+    "compile",
+    "activation_checkpointing",
+    "profile",
+    "tensorboard",
+    "eval_every",
+)
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -50,7 +59,10 @@ class Job(L.LightningModule):
         workload.fill(self.model)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return self.workload.optimizer(self.model)
+        optimizer = self.workload.optimizer(self.model)
+        check_optimizer(self.workload, optimizer)
+        set_lr_scales(optimizer, self.cfg.lr)
+        return optimizer
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Our loader begins with a whole step, so Lightning must count micro-batches from 0."""
@@ -76,7 +88,7 @@ class Job(L.LightningModule):
         norm = torch.nn.utils.clip_grad_norm_(self.parameters(), self.workload.max_grad_norm)
         lr = self.workload.learning_rate(step, self.total)
         for group in optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group.get("lr_scale", 1)
         if step % self.cfg.log_every == 0 or step == self.total:
             loss = self.trainer.strategy.reduce(sum(self.shares), reduce_op="sum")
             self.record.log(step, loss=loss, grad_norm=norm, lr=lr)
@@ -91,7 +103,7 @@ class Job(L.LightningModule):
         with self.trainer.precision_plugin.forward_context():
             totals = sum(workload.scores(self.model, b) * w for b, w in workload.validation())
         totals = self.trainer.strategy.reduce(totals, reduce_op="sum")
-        self.record.log(self.total, **dict(zip(workload.score_names, totals / totals[-1])))
+        self.record.log(self.total, **named_scores(workload, totals))
         folder.mkdir(exist_ok=True)
         workload.export(self.model, folder)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -12,13 +13,15 @@ from common.runtime import files
 from common.runtime.console import say
 from common.runtime.team import Team
 
-FORMAT_VERSION = 1
-KEPT = 2
+FORMAT_VERSION = 2
+FILES = ("state.json", "objects.pickle", ".metadata", "__*.distcp")
 
 
 class CheckpointStore:
-    def __init__(self, folder: Path, team: Team) -> None:
-        self.folder, self.team = folder, team
+    def __init__(self, folder: Path, team: Team, keep: int = 2) -> None:
+        self.folder = folder
+        self.team = team
+        self.keep = keep
 
     def add(self, state: dict[str, Any], write_tensors: Callable[[Path], None]) -> None:
         """Write under a temporary name, checksum, flush, rename. Then delete an older one."""
@@ -34,7 +37,8 @@ class CheckpointStore:
             lines = [f"{digest}  {name}\n" for name, digest in sorted(sums.items())]
             (partial / "SHA256SUMS").write_text("".join(lines))
             files.publish(partial, self.folder / f"step-{state['step']:08d}")
-            for old in self._newest_first()[KEPT:]:
+            for old in self.newest_first()[self.keep :]:
+                _rescue_other_files(old)
                 shutil.rmtree(old.rename(partial))  # never half deleted under its real name
 
         try:
@@ -47,8 +51,8 @@ class CheckpointStore:
                 shutil.rmtree(partial, ignore_errors=True)
             raise
 
-    def newest_whole(self) -> tuple[Path, dict[str, Any]] | None:
-        found = self.team.on_rank_zero(self._newest_first)
+    def newest_whole(self, *, read_only: bool = False) -> tuple[Path, dict[str, Any]] | None:
+        found = self.team.on_rank_zero(self.newest_first)
         damaged: list[Path] = []
         for path in found:
             if damage := self._damage(path):
@@ -60,7 +64,8 @@ class CheckpointStore:
                 raise BadInput(
                     f"{path} was written by a later torch-ladder. Upgrade, to resume it."
                 )
-            self.team.on_rank_zero(lambda: _rename_damaged(damaged))
+            if not read_only:
+                self.team.on_rank_zero(lambda: _rename_damaged(damaged))
             return path, state
         if found:
             raise BadInput(
@@ -69,14 +74,13 @@ class CheckpointStore:
             )
         return None
 
-    def _newest_first(self) -> list[Path]:
+    def newest_first(self) -> list[Path]:
         return sorted(self.folder.glob("step-" + "[0-9]" * 8), reverse=True)
 
     def _checksums(self, path: Path) -> dict[str, str]:
-        """Ranks share the reading, as they did the writing."""
-        patterns = ("state.json", ".metadata", "__*.distcp")
-        found = self.team.on_rank_zero(lambda: sorted(f for p in patterns for f in path.glob(p)))
-        mine = found[self.team.rank :: self.team.size]
+        """Each rank reads the file that it wrote, which is still in its node's memory."""
+        found = self.team.on_rank_zero(lambda: sorted(f for p in FILES for f in path.glob(p)))
+        mine = [file for file in found if _writer(file) % self.team.size == self.team.rank]
         shares = self.team.on_every_rank(lambda: {file.name: files.sha256(file) for file in mine})
         return {name: digest for share in shares for name, digest in share.items()}
 
@@ -96,3 +100,18 @@ class CheckpointStore:
 def _rename_damaged(damaged: list[Path]) -> None:
     for path in damaged:
         path.rename(path.with_name(f"damaged-{path.name}-{os.urandom(2).hex()}"))
+
+
+def _writer(file: Path) -> int:
+    """Rank 3 writes __3_0.distcp. Rank 0 also writes the small files."""
+    match = re.match(r"__(\d+)_", file.name)
+    return int(match[1]) if match else 0
+
+
+def _rescue_other_files(checkpoint: Path) -> None:
+    """Whatever someone has put into a checkpoint's folder outlives the checkpoint."""
+    for path in list(checkpoint.iterdir()):
+        if not any(path.match(pattern) for pattern in (*FILES, "SHA256SUMS")):
+            kept = checkpoint.with_name(f"from-{checkpoint.name}")
+            kept.mkdir(exist_ok=True)
+            path.rename(kept / path.name)

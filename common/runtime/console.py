@@ -2,16 +2,28 @@
 
 import os
 import sys
+from contextlib import suppress
+
+output_is_closed = False
 
 
 def is_rank_zero() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def say(message: str) -> None:
-    """Print once for the whole job."""
-    if is_rank_zero():
+def say(message: str, *, vital: bool = False) -> None:
+    """Print once for the whole job. If standard output is closed, a vital line goes to stderr."""
+    global output_is_closed
+    if not is_rank_zero():
+        return
+    try:
         print(message, flush=True)
+    except BrokenPipeError:  # as by `| head`. The run will save and stop: see signals.py.
+        output_is_closed = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if vital and output_is_closed:
+        with suppress(BrokenPipeError):
+            print(f"Standard output was closed. {message}", file=sys.stderr, flush=True)
 
 
 class Progress:

@@ -33,8 +33,9 @@ def check_container() -> None:
         say("Not in a container")
     else:
         say(f"Inside {image} (NGC {release})" if release else f"Inside {image}")
+    toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
     say(
-        f"Python {platform.python_version()}, CUDA {torch.version.cuda}, "
+        f"Python {platform.python_version()}, {toolkit}, "
         f"torch {torch.__version__} from {Path(torch.__file__).parent}"
     )
     if image is None:

@@ -2,8 +2,11 @@
 
 import errno
 import fcntl
+import filecmp
 import hashlib
 import os
+import shutil
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
@@ -28,16 +31,37 @@ def write_text(path: Path, text: str) -> None:
     partial.replace(path)
 
 
-def publish(partial: Path, final: Path) -> None:
-    """Flush a finished folder and give it its real name."""
+def publish(partial: Path, final: Path, *, replace: bool = False) -> list[str]:
+    """Flush a finished folder and give it its real name. Returns the names of its files.
+
+    If a folder of that name exists, the files move into it, and nothing there is deleted. A file
+    that is in the way is renamed, unless `replace` says that it is ours.
+    """
     mode = partial.stat().st_mode & 0o666
-    for path in partial.rglob("*"):
+    names = []
+    for path in sorted(partial.rglob("*")):
         if path.is_file():
             path.chmod(mode)  # safetensors writes 0600, whatever the umask says
+            names.append(str(path.relative_to(partial)))
         flush(path)
     flush(partial)
-    partial.rename(final)
+    if final.exists():
+        for name in names:
+            _move_into_place(partial / name, final / name, replace=replace)
+        shutil.rmtree(partial)
+        flush(final)
+    else:
+        partial.rename(final)
     flush(final.parent)
+    return names
+
+
+def _move_into_place(new: Path, target: Path, *, replace: bool) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if target.exists() and not replace and not filecmp.cmp(new, target, shallow=False):
+        kept = target.rename(target.with_name(f"{target.name}.old-{os.urandom(2).hex()}"))
+        print(f"{target} was in the way, and is now {kept.name}", file=sys.stderr)
+    new.replace(target)
 
 
 def lock(file: IO[str], *, wait: bool) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -95,3 +96,12 @@ def cores_per_rank(env: Mapping[str, str], launch: Launch) -> int:
     else:
         share = granted // launch.local_size
     return max(1, min(share, allowed, on_node // launch.local_size))
+
+
+def allow_a_socket_for_each(ranks: int) -> None:
+    """Rank 0 holds several sockets for every rank. The usual limit of 1,024 files is too low."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = 1024 + 16 * ranks
+    if soft != resource.RLIM_INFINITY and soft < needed:
+        allowed = needed if hard == resource.RLIM_INFINITY else min(needed, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))

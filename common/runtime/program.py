@@ -5,14 +5,14 @@ import os
 import signal
 import socket
 import sys
-import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NoReturn
 
 import torch
 import torch.distributed as dist
 
-from common.errors import Failure
+from common.errors import Failure, as_failure
 from common.runtime import signals
 
 
@@ -33,6 +33,7 @@ def program(main: Callable[[], None]) -> Callable[[], None]:
             _leave(str(failure), failure.exit_code)
         except Exception as error:
             _leave(_explain(error), 1)
+        signals.end_workers()
         if signals.exit_code:
             sys.exit(signals.exit_code)
 
@@ -46,17 +47,31 @@ def _explain(error: Exception) -> str:
             "--micro-batch-size, --activation-checkpointing, --lora-rank, more GPUs in chapter 05, "
             "--cpu-offload. `ladder plan` shows what fits before you ask for GPUs."
         )
+    if isinstance(error, BrokenPipeError):
+        return f"standard output, or another pipe, was closed by its reader. {as_failure(error)}"
+    if (
+        isinstance(error, dist.DistStoreError | dist.DistNetworkError)
+        and "timed out" in str(error).lower()
+    ):
+        return (
+            f"not all ranks came within --timeout ({str(error).splitlines()[0]}). If one was "
+            "still preparing data, run `ladder data` with the job's flags first, or raise "
+            "--timeout. If not, `ladder doctor` checks that the ranks can reach each other."
+        )
     if any(text in str(error) for text in ("closed by peer", "reset by peer", "Broken pipe")):
         return f"lost contact with another rank, whose own message has the cause ({error})"
-    return f"{type(error).__name__}: {error}\n{traceback.format_exc()}"
+    return str(as_failure(error))
 
 
 def _leave(message: str, code: int) -> NoReturn:
     several = os.environ.get("WORLD_SIZE", "1") != "1"
     where = f" (rank {os.environ.get('RANK')} on {socket.gethostname()})" if several else ""
-    sys.stdout.flush()
-    sys.stderr.write(f"error{where}: {message}\n")
-    sys.stderr.flush()
+    with suppress(BrokenPipeError):
+        sys.stdout.flush()
+    with suppress(BrokenPipeError):
+        sys.stderr.write(f"error{where}: {message}\n")
+        sys.stderr.flush()
+    signals.end_workers()
     if dist.is_initialized():
         os._exit(code)  # an orderly exit would wait for ranks that are waiting for this one
     sys.exit(code)

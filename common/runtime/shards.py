@@ -25,7 +25,8 @@ def save_state_dict(model: nn.Module, path: Path, *, write: bool) -> None:
     """Every rank takes part in gathering. Only the one that writes keeps what was gathered."""
     state = {}
     for name, tensor in model.state_dict().items():
-        gathered = full_tensor(tensor)
+        is_tensor = isinstance(tensor, torch.Tensor)  # a layer's extra state may be anything
+        gathered = full_tensor(tensor) if is_tensor else tensor
         if write:
             state[name] = gathered
     if write:

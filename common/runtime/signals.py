@@ -1,5 +1,6 @@
 """Requests to stop. A handler only takes note; the run saves when its step is done."""
 
+import multiprocessing
 import os
 import signal
 import time
@@ -8,23 +9,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
-from common.runtime.console import is_rank_zero
+from common.runtime import console
 from common.runtime.team import Team
 
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
 
 # From the least urgent to the most: a cancellation outranks a time-limit warning.
-SIGNAL_PRIORITY = [0, signal.SIGUSR1, signal.SIGINT, signal.SIGTERM]
+SIGNAL_PRIORITY = [0, signal.SIGUSR1, signal.SIGPIPE, signal.SIGINT, signal.SIGTERM]
+INTERRUPTIONS = SIGNAL_PRIORITY[2:]
 
 _received = 0
 _last_check = 0.0
-exit_code = 0  # 128+N, once the run has saved and stopped for SIGTERM or SIGINT
+exit_code = 0  # 128+N, once the run has saved and stopped for one of the INTERRUPTIONS
 
 
 def _take_note(number: int, _frame: FrameType | None) -> None:
     global _received
-    if _received in (0, signal.SIGUSR1):  # a cancellation outranks a time-limit warning
-        _received = number
+    _received = max(_received, number, key=SIGNAL_PRIORITY.index)
 
 
 def listen(*numbers: signal.Signals) -> None:
@@ -39,8 +40,10 @@ def received() -> int:
     # through launchers and containers. We look once a second, to spare the shared disk.
     if (folder := os.environ.get("LADDER_JOB_DIR")) and time.monotonic() - _last_check > 1:
         _last_check = time.monotonic()
-        if is_rank_zero() and Path(folder, "warned").exists():
+        if console.is_rank_zero() and Path(folder, "warned").exists():
             _take_note(signal.SIGUSR1, None)
+    if console.output_is_closed:
+        _take_note(signal.SIGPIPE, None)
     return _received
 
 
@@ -64,3 +67,12 @@ def blocked() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def end_workers() -> None:
+    """At exit, Python sends SIGTERM to worker processes and waits. Ours would never see it."""
+    workers = [child for child in multiprocessing.active_children() if child.daemon]
+    if workers:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or torch would report each as a crash
+    for worker in workers:
+        worker.kill()

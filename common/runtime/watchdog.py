@@ -22,23 +22,27 @@ from common import torch_compat
 from common.runtime.team import LONG_TIMEOUT, Team
 
 BEAT_SECONDS = 1.0
+HEAD_START_SECONDS = 3  # rank 0 gives up first, because only it learns who is missing
+LONGEST_SECONDS = 2e6  # gloo counts milliseconds in 32 bits
 
 
 class Watchdog:
     """It acts after `timeout` seconds. The process groups give up later, after `backstop`."""
 
-    def __init__(
-        self, team: Team, timeout: float, backstop: timedelta, on_failure: Callable[[str], None]
-    ) -> None:
-        self.team, self.timeout, self.on_failure = team, timeout, on_failure
+    def __init__(self, team: Team, timeout: float, backstop: timedelta) -> None:
+        self.team = team
+        self.timeout = min(timeout, LONGEST_SECONDS)
         self.backstop = backstop
+        self.on_failure: Callable[[str], None] = lambda cause: None
         self.watched = torch_compat.process_groups() if team.size > 1 else []
-        self.done, self.patient = threading.Event(), False
+        self.done = threading.Event()
+        self.patient = False
         self.thread = threading.Thread(target=self._watch, daemon=True)
         if team.size > 1:
-            self.hosts = team.all_gather(socket.gethostname())
             self._give_up_after(backstop)  # a mesh's groups do not inherit the timeout
-            self.group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout + 3))
+            limit = timedelta(seconds=self.timeout + HEAD_START_SECONDS)
+            self.group: Any = dist.new_group(backend="gloo", timeout=limit)
+            self.hosts = team.all_gather(socket.gethostname())
             self.thread.start()
 
     @contextmanager
@@ -63,7 +67,9 @@ class Watchdog:
             self.thread.join()
 
     def _watch(self) -> None:
-        last, since, told = None, time.monotonic(), False
+        last = None  # how many collectives each rank had entered, when that last changed
+        since = time.monotonic()
+        told = False
         while True:
             self.done.wait(BEAT_SECONDS)
             done, patient, entered = zip(*self._heartbeat())
@@ -89,15 +95,14 @@ class Watchdog:
         states = [torch.empty_like(mine) for _ in range(self.team.size)]
         began = time.monotonic()
         try:
-            # Only rank 0 learns who is missing. The others hear from rank 0, or blame it.
-            dist.monitored_barrier(
-                self.group, timedelta(seconds=self.timeout + 3 * bool(self.team.rank)), True
-            )
+            limit = self.timeout + (HEAD_START_SECONDS if self.team.rank > 0 else 0)
+            dist.monitored_barrier(self.group, timedelta(seconds=limit), wait_all_ranks=True)
             dist.all_gather(states, mine, self.group)
         except RuntimeError as error:
             named = re.search(r"Ranks ([\d, ]+) failed to pass", str(error))
             missing = [int(rank) for rank in named[1].split(",")] if named else []
             if time.monotonic() - began < self.timeout:
+                time.sleep(2)  # if all ranks have met the same error, let this one report it too
                 who = self._name(missing) if missing else "another rank"
                 self._abort(f"lost contact with {who}: it failed (see its message) or was killed")
             missing = missing or [0]

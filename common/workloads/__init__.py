@@ -1,16 +1,21 @@
 """What is trained: finding the workload that --workload names."""
 
+import functools
 import importlib
-import runpy
+import inspect
 import signal
+import sys
+from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
 from common.errors import BadInput
 from common.runtime import signals
 from common.settings import Settings
-from common.workload import Workload
+from common.steps import total_steps
+from common.workload import Workload, where
 from common.world import World
 
 BUILT_IN = {"images": "Images", "llm": "LLM"}  # each one's folder, and its class
@@ -20,6 +25,7 @@ def load_workload(cfg: Settings, world: World) -> Workload:
     """Prepare the data, and fill in the settings that cfg left to the workload."""
     workload = workload_class(cfg.workload)(cfg, world)
     workload.sampler()  # refuses batch sizes that do not divide, before any model is built
+    _check_schedule_flags(workload)
     # Until now, SIGTERM could end the process at once and lose nothing. From here on it waits.
     signals.listen(signal.SIGTERM)
     torch.manual_seed(cfg.seed)  # so that every rank builds the same initial weights
@@ -29,16 +35,63 @@ def load_workload(cfg: Settings, world: World) -> Workload:
 def workload_class(name: str) -> type[Workload]:
     if name in BUILT_IN:
         return getattr(importlib.import_module(f"common.workloads.{name}.workload"), BUILT_IN[name])
-    if not (name.endswith(".py") and Path(name).is_file()):
+    path = Path(name)
+    if not (name.endswith(".py") and path.is_file()):
         raise BadInput(f"--workload must be images, llm or a .py file that exists, not {name!r}")
-    names = runpy.run_path(name, run_name="workload")
-    found = [
+    module = _import(path.resolve(), path.read_bytes())
+    found = {
         value
-        for value in names.values()
-        if isinstance(value, type)
+        for value in vars(module).values()
+        if inspect.isclass(value)
         and issubclass(value, Workload)
-        and value.__module__ == names["__name__"]
-    ]
+        and value.__module__ == module.__name__
+    }
     if len(found) != 1:
         raise BadInput(f"{name} must define one subclass of common.Workload, not {len(found)}")
-    return found[0]
+    (kind,) = found
+    if inspect.isabstract(kind):
+        missing = ", ".join(f"{method}()" for method in sorted(kind.__abstractmethods__))
+        raise BadInput(f"{name}: {kind.__name__} must define {missing}")
+    return kind
+
+
+@functools.cache
+def _import(path: Path, source: bytes) -> ModuleType:
+    """As a real module: it can import its neighbours, and its classes can be pickled."""
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))
+    name = path.stem.replace(".", "_")
+    module = ModuleType(f"workload_{name}" if name in sys.modules else name)
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    exec(compile(source, path, "exec"), vars(module))
+    return module
+
+
+def _check_schedule_flags(workload: Workload) -> None:
+    """A workload with a `learning_rate` of its own may ignore them. Try another value, and see."""
+    if type(workload).learning_rate is Workload.learning_rate:
+        return
+    cfg = workload.cfg
+    total = max(total_steps(workload), 100)
+
+    def rates(settings: Settings) -> list[float]:
+        workload.cfg = settings
+        try:
+            return [workload.learning_rate(step, total) for step in (1, total // 2, total)]
+        finally:
+            workload.cfg = cfg
+
+    others = {}
+    if cfg.warmup >= 0:
+        others["warmup"] = replace(cfg, warmup=0.5 if cfg.warmup == 0 else 0)
+    if cfg.schedule:
+        others["schedule"] = replace(
+            cfg, schedule="linear" if cfg.schedule == "constant" else "constant"
+        )
+    for name, other in others.items():
+        if rates(other) == rates(cfg):
+            raise BadInput(
+                f"--{name} would be ignored: {where(workload, 'learning_rate')} does not use it. "
+                f"Leave the flag out, or read cfg.{name} there."
+            )

@@ -1,0 +1,246 @@
+"""A user's own Dataset, and the mistakes that are easy to make in a workload."""
+
+import re
+import sys
+import textwrap
+
+import pytest
+import torch
+
+from faults import at_step
+from helpers import EXACT_LINE, ROOT, WORKLOADS, Job, distance, make_workload, train
+
+STRIPES = ["--workload", ROOT / "examples" / "stripes.py", "--hidden", 4, "--precision", "fp64"]
+STRIPES_JOB = [*STRIPES, "--steps", 36, "--micro-batch-size", 8]
+
+BASE = """
+import collections, dataclasses, random
+import numpy as np, torch, common
+from torch import nn
+
+POINTS = torch.linspace(-3, 3, 120).reshape(40, 3).sin()
+
+class Points(torch.utils.data.Dataset):
+    def __len__(self):
+        return 40
+    def __getitem__(self, index):
+        return POINTS[index]
+
+class Mine(common.DatasetWorkload):
+    defaults = {"batch_size": 8, "steps": 6}
+    def datasets(self):
+        return Points(), Points()
+    def build(self):
+        return nn.Linear(3, 1)
+    def loss(self, model, batch):
+        return model(batch).square().sum()
+"""
+
+
+def mine(folder, methods="", old="", new=""):
+    """The flags for a workload file. Later methods replace earlier ones."""
+    assert old in BASE
+    text = BASE.replace(old, new) + textwrap.indent(textwrap.dedent(methods), "    ")
+    (folder / "mine.py").write_text(text)
+    return ["--workload", folder / "mine.py"]
+
+
+@pytest.fixture(scope="module")
+def stripes(tmp_path_factory):
+    return train(2, tmp_path_factory.mktemp("stripes"), *STRIPES_JOB, "--workers", 0)
+
+
+@pytest.mark.parametrize(("chapter", "ranks", "workers"), [(2, 1, 2), (4, 2, 0), (5, 2, 2)])
+def test_one_curve_on_any_ranks_and_workers(chapter, ranks, workers, stripes, tmp_path):
+    run = train(chapter, tmp_path, *STRIPES_JOB, "--workers", workers, ranks=ranks)
+    assert distance(run, stripes) < 1e-9
+
+
+def test_one_curve_across_stops_and_resumes(stripes, tmp_path):
+    train(5, tmp_path, *STRIPES_JOB, "--workers", 0, "--stop-after", 5, ranks=2)
+    train(4, tmp_path, *STRIPES_JOB, "--workers", 2, "--stop-after", 33, ranks=2)
+    assert distance(train(2, tmp_path, *STRIPES_JOB), stripes) < 1e-9
+
+
+def test_the_example_learns(tmp_path):
+    assert train(2, tmp_path, *STRIPES[:2]).summary["val_loss"] < 0.5  # guessing gives 1.1
+
+
+def test_an_option_is_a_flag_a_key_and_fixed_on_a_resume(stripes, tmp_path):
+    assert "hidden: 4" in (stripes.out / "config.yaml").read_text()
+    again = train(2, tmp_path, "--config", stripes.out / "config.yaml", "--stop-after", 2)
+    assert again.values("loss") == stripes.values("loss")[:2]
+    for flag, value in ("--hidden", 5), ("--image-size", 64), ("--max-grad-norm", 3):
+        assert f"{flag} was" in train(2, tmp_path, *STRIPES_JOB, flag, value, code=2).output
+    assert "Did you mean --hidden" in train(2, tmp_path, *STRIPES, "--hiden", 5, code=2).output
+    assert "--hidden N" in Job(2, *STRIPES, "--help").wait().output
+
+
+DRAWS = """
+def datasets(self):
+    return torch.utils.data.random_split(Points(), [30, 10])
+def collate(self, samples):
+    return torch.stack(samples) * np.random.rand() + random.random()
+def build(self):
+    return nn.Sequential(nn.Linear(3, random.randint(2, 30)), nn.Dropout(np.random.rand() / 2))
+def loss(self, model, batch):
+    return (model(batch) - np.random.rand() - random.random()).square().sum()
+"""
+
+
+def test_numpy_and_random_are_seeded_wherever_they_are_used(tmp_path):
+    noisy = "POINTS[index] + np.random.rand() + random.random() + torch.rand(3)"
+    job = [*mine(tmp_path, DRAWS, "POINTS[index]", noisy), "--precision", "fp64"]
+    job += ["--micro-batch-size", 2]
+    one = train(2, tmp_path / "one", *job)
+    assert distance(one, train(4, tmp_path / "two", *job, "--workers", 1, ranks=2)) < 1e-9
+
+
+def test_draws_differ_between_samples_and_leave_the_generators_alone(tmp_path):
+    draws = "torch.tensor([np.random.rand(), random.random(), torch.rand(()).item()])"
+    workload = make_workload(*mine(tmp_path, old="POINTS[index]", new=draws), "--workers", 0)
+    picks = [workload.sampler().training(step)[0] for step in (1, 6)]
+    before = torch.get_rng_state()
+    numbers = torch.cat(list(workload.load("train", picks)))
+    assert len(numbers.round(decimals=5).unique()) == 48
+    assert torch.equal(before, torch.get_rng_state())
+
+
+FORMS = {
+    "time-major": ("torch.stack(samples).T", "batch.T"),
+    "tuple": ("(torch.stack(samples), ['a name'] * len(samples))", "batch[0]"),
+    "nested": ("{'a': [{'b': Pair(torch.stack(samples), 1)}]}", "batch['a'][0]['b'].x"),
+    "dataclass": ("Box(torch.stack(samples))", "batch.x"),
+    "packed": ("nn.utils.rnn.pack_sequence([s[None] for s in samples])", "batch.data"),
+}
+CLASSES = """
+Pair = collections.namedtuple("Pair", "x y")
+@dataclasses.dataclass(frozen=True)
+class Box:
+    x: torch.Tensor
+POINTS ="""
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_any_form_of_batch_is_scored_by_its_samples(form, tmp_path):
+    collate, points = FORMS[form]
+    methods = f"""
+    def collate(self, samples):
+        return {collate}
+    def loss(self, model, batch):
+        return model({points}).square().sum()
+    """
+    job = mine(tmp_path, methods, "POINTS =", CLASSES)
+    run = train(2, tmp_path / "run", *job, "--workers", 1, "--precision", "fp64")
+    weights = torch.load(run.out / "model" / "model.pt")
+    points = torch.linspace(-3, 3, 120).reshape(40, 3).sin().double()
+    expected = (points @ weights["weight"].T + weights["bias"]).square().mean().item()
+    assert run.summary["val_loss"] == pytest.approx(expected, abs=1e-12)
+
+
+def test_a_workload_imports_its_neighbour(tmp_path):
+    (tmp_path / "neighbour.py").write_text("WIDTH = 7")
+    job = mine(tmp_path, old="nn.Linear(3, 1)", new="nn.Linear(3, __import__('neighbour').WIDTH)")
+    run = train(2, tmp_path / "run", *job)
+    assert len(torch.load(run.out / "model" / "model.pt")["bias"]) == 7
+
+
+MISTAKES = [
+    ("def datasets(self): return Points()", r"Mine.datasets\(\) must return two"),
+    ("def datasets(self): return iter([]), []", r"Mine.datasets\(\) returned a list_iterator"),
+    ("def datasets(self): return [POINTS[0], POINTS] * 9, [POINTS[0]]", "define collate"),
+    ("def prepare(self): pass", r"Mine.prepare\(\) must set self.train_size"),
+    ("def collate(self, samples): pass", r"Mine.collate\(\) must return the batch"),
+    ("def collate(self, samples): return lambda: 1", r"Mine.collate\(\) cannot be sent"),
+    ("def collate(self, samples): return samples[99]", r"IndexError.*line \d+, in collate"),
+    ("def build(self): pass", r"Mine.build\(\) must return an nn.Module"),
+    ("def loss(self, model, batch): return model(batch).repeat(1, 2)", r"Mine.loss\(\) must"),
+    ("def loss(self, model, batch): return 1.5", r"Mine.loss\(\) must"),
+    ("def loss(self, model, batch): return model(batch.T)", r"RuntimeError.*line \d+, in loss"),
+    ("def load(self, split, picks): return iter([])", r"Mine.load\(\) must yield one batch"),
+    ("def scores(self, model, batch): return [1, 2]", r"Mine.scores\(\) must return one row"),
+    ("score_names = 'val_loss', 'val_other'", r"Mine.scores\(\) must return a sum for each"),
+    ("def metrics(self, totals): return totals", r"Mine.metrics\(\) must return a dict"),
+    ("def metrics(self, totals): return {'loss': 1}", "try val_loss"),
+    ("options = {'lr': 1}", "'lr' in Mine.options is taken"),
+    ("options = {'sizes': [1, 2]}", "'sizes' in Mine.options needs a default"),
+    ("loss = common.Workload.loss", r"Mine must define loss\(\)"),
+]
+
+
+@pytest.mark.parametrize(("method", "message"), MISTAKES, ids=lambda text: text[:30])
+def test_a_mistake_names_the_file_and_the_method_before_any_step(method, message, tmp_path):
+    job = Job(2, *mine(tmp_path, method), "--workers", 1, "--log-every", 1).wait(60)
+    error = next(line for line in job.output.splitlines() if line.startswith("error"))
+    assert job.codes != [0] and "mine.py" in error and re.search(message, error), job.output
+    assert "grad_norm" not in job.output
+
+
+def test_a_bad_sample_on_one_rank_is_named_and_the_steps_before_it_saved(tmp_path):
+    job = mine(tmp_path, old="POINTS[index]", new="POINTS[index if index != 17 else 1000]")
+    run = train(4, tmp_path / "run", *job, "--workers", 1, ranks=2, code=1)
+    assert re.search(r"IndexError.*mine.py, line \d+, in __getitem__.*saved at step", run.output)
+    assert run.summary["checkpoint_step"] == len(run.values("loss")) > 0
+
+
+def test_a_mean_is_caught_even_where_two_ranks_would_follow_one(tmp_path):
+    text = (WORKLOADS / "line.py").read_text()
+    (tmp_path / "mean.py").write_text(text.replace(".square().sum()", ".square().mean()"))
+    job = [*EXACT_LINE, "--workload", tmp_path / "mean.py"]
+    assert "Line.loss() returns a mean" in train(2, tmp_path / "proof", *job, code=2).output
+    assert "Warning" in train(2, tmp_path / "run", *job, "--precision", "fp32").output
+
+
+def test_a_workload_without_an_identity_notices_other_data(tmp_path):
+    job = mine(tmp_path)
+    train(2, tmp_path / "run", *job, "--stop-after", 2)
+    mine(tmp_path, old="return 40", new="return 39")
+    assert "39 samples" in train(2, tmp_path / "run", *job, code=2).output
+
+
+OWN_LOADER = """
+def load(self, split, picks):
+    lists = [pick.indices.tolist() for pick in picks]
+    self.kept = iter(torch.utils.data.DataLoader(Points(), batch_sampler=lists, num_workers=2))
+    yield from self.kept
+"""
+
+
+def test_a_workloads_own_workers_outlive_a_cancellation(tmp_path):
+    cancel = at_step(3, "os.killpg(0, signal.SIGTERM); time.sleep(0.5)")
+    job = mine(tmp_path, OWN_LOADER)
+    run = train(2, tmp_path / "run", *job, before=f"import os; os.setpgid(0, 0){cancel}", code=143)
+    assert (run.summary["status"], run.summary["checkpoint_step"]) == ("interrupted", 3)
+
+
+def test_pretrained_weights_in_build_cause_no_warning(tmp_path):
+    methods = """
+    def build(self):
+        model = nn.Linear(3, 1)
+        model.load_state_dict({"weight": POINTS[:1], "bias": POINTS[0, :1]})
+        return model
+    """
+    run = train(2, tmp_path / "run", *mine(tmp_path, methods))
+    assert "Warning" not in run.output and run.summary["flops_per_s"]
+
+
+def test_a_recomputed_block_can_be_pickled_and_copied(tmp_path):
+    import copy
+
+    import common
+
+    block = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh())
+    common.recompute_activations(block)
+    torch.save(block, tmp_path / "block.pt")
+    loaded, x = torch.load(tmp_path / "block.pt", weights_only=False), torch.ones(3)
+    assert type(loaded) is torch.nn.Sequential and torch.equal(loaded(x), block(x))
+    assert type(copy.deepcopy(block)) is type(block)
+
+
+def test_a_script_copied_alone_points_the_way(tmp_path):
+    from helpers import shell
+
+    (tmp_path / "train.py").write_text((ROOT / "04_ddp" / "train.py").read_text())
+    hidden = "import runpy, sys; sys.modules['common'] = None; runpy.run_path('train.py')"
+    output = shell(sys.executable, "-c", hidden, cwd=tmp_path, code=1)
+    assert "ladder new" in output and "minimal.py" in output
