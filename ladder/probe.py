@@ -41,7 +41,7 @@ def _run_until_find_world(answer: Path) -> None:
         answer.write_text(json.dumps(asdict(found)))
         sys.exit()
 
-    common.find_world = find_world  # type: ignore[assignment]
+    common.find_world = find_world
     sys.path.insert(0, str(Path(sys.argv[0]).resolve().parent))  # as Python does for a script
     runpy.run_path(sys.argv[0], run_name="__main__")
 

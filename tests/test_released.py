@@ -31,7 +31,11 @@ def test_the_released_script_gives_the_released_losses(workload, jobs, tmp_path)
 def test_a_stored_run_resumes(version, script, tmp_path):
     fixture = FIXTURES / f"format-{version}"
     out = shutil.copytree(fixture / "run", tmp_path / "run")
-    flags = EXACT_LINE if version == 1 else ["--precision", "fp64", "--steps", 8]
+    flags = (
+        EXACT_LINE
+        if version == 1
+        else ["--precision", "fp64", "--steps", 8, "--micro-batch-size", 32]
+    )
     run = train(script, out, *flags)
     assert "Resuming" in run.output
     expected = json.loads((fixture / "losses.json").read_text())
