@@ -1,6 +1,9 @@
-# make setup PYTHON=python3.11 CUDA=cu126 VENV=/scratch/me/venv: see docs/slurm.md.
+# make setup PYTHON=python3.11 TORCH=existing EXTRAS=tools VENV=/scratch/me/venv: see docs/slurm.md.
 PYTHON =
 CUDA =
+TORCH = $(CUDA)
+EXTRAS =
+WHEELS =
 VENV = .venv
 SHELL = bash
 RUN = "$(VENV)/bin/python"
@@ -11,7 +14,7 @@ IN_VENV = tour smoke test test-slurm test-appendix test-pages test-slow pages li
 .PHONY: setup $(IN_VENV) engines-without-torch gpu-check
 
 setup:
-	@./setup.sh "$(VENV)" "$(PYTHON)" "$(CUDA)"
+	@./setup.sh "$(VENV)" "$(PYTHON)" "$(TORCH)" "$(EXTRAS)" "$(WHEELS)"
 
 $(IN_VENV): setup
 
@@ -40,6 +43,7 @@ test-appendix: engines-with-torch engines-without-torch
 	$(PYTEST) -n 3 --dist worksteal -m "appendix and not slow"
 
 test-pages:
+	@./setup.sh "$(VENV)" "" "" dali,tools,wandb
 	$(PYTEST) -n 3 --dist worksteal -m "pages and not slow"
 
 pages:
@@ -49,6 +53,7 @@ test-slow:
 	$(PYTEST) -m slow
 
 lint:
+	@./setup.sh "$(VENV)" "" "" dev
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy common ladder benchmarks docs examples

@@ -2,6 +2,9 @@
 
 import shutil
 import sys
+import sysconfig
+import zipfile
+from importlib.metadata import version as version_of
 
 import pytest
 
@@ -27,10 +30,12 @@ def make(project, *words, code=0):
 
 def test_a_venv_elsewhere_is_found_again_and_kept_up_to_date(project, tmp_path):
     venv = tmp_path / "my scratch" / "venv"
+    (project / "pyproject.toml").unlink()  # as in a project from `ladder new`
     first = make(project, "tour", f"VENV={venv}", f"PYTHON={sys.executable}")
     again = make(project, "tour")
-    assert f"in {venv}" in first and "satisfied: pip" in first
-    assert f"in {venv}" in again and "satisfied: pip" not in again
+    assert f"in {venv}" in first and "Installing" in first and len(first.splitlines()) < 8
+    assert "satisfied: pip" in (venv / "setup.log").read_text()
+    assert f"in {venv}" in again and "Installing" not in again
 
     (project / "requirements.txt").write_text("no-such-package\n")
     for _ in range(2):  # an install that failed does not count as done
@@ -44,4 +49,44 @@ def test_an_old_python_is_refused_before_anything_is_made(version, project, tmp_
     stand_in.chmod(0o755)
     output = make(project, "test", f"PYTHON={stand_in}", code=2)
     assert f"Python {version}, and the book needs 3.11" in output
+    assert not (project / ".venv").exists()
+
+
+def write_wheel(folder, name, version, requires=""):
+    folder.mkdir(exist_ok=True)
+    about = f"{name}-{version}.dist-info"
+    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+        lines = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+        wheel.writestr(
+            f"{about}/METADATA", lines + (f"Requires-Dist: {requires}\n" if requires else "")
+        )
+        wheel.writestr(
+            f"{about}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+        )
+        wheel.writestr(f"{about}/RECORD", "")
+
+
+def test_an_existing_torch_is_built_on_and_never_replaced(project, tmp_path):
+    """From a wheelhouse that offers a newer torch, and lacks the pinned version of another."""
+    wheels, ours = tmp_path / "wheels", version_of("torch")
+    write_wheel(wheels, "torch", "99.0")
+    write_wheel(wheels, "extra", "1.0", requires="torch")
+    (project / "requirements.txt").write_text("torch==99.0\nextra==2.0\n")
+    said = make(project, "setup", "TORCH=existing", f"PYTHON={sys.executable}", f"WHEELS={wheels}")
+    assert f"Keeping torch=={ours}" in said
+    ask = "from importlib.metadata import version; print(version('torch'), version('extra'))"
+    assert shell(project / ".venv/bin/python", "-c", ask).split() == [ours, "1.0"]
+
+    (borrowed,) = project.glob(".venv/lib/*/site-packages/borrowed.pth")
+    assert sysconfig.get_path("stdlib") not in borrowed.read_text().splitlines()  # builds need it
+
+    write_wheel(wheels, "greedy", "1.0", requires="torch>=99")
+    (project / "requirements.txt").write_text("greedy\n")
+    assert "the install failed" in make(project, "setup", code=2)  # the choices were remembered
+    assert shell(project / ".venv/bin/python", "-c", ask).split() == [ours, "1.0"]
+
+
+@pytest.mark.parametrize("choice", ["TORCH=exsting", "EXTRAS=tols", "WHEELS=/absent"])
+def test_a_misspelt_choice_is_refused_before_anything_is_made(choice, project):
+    assert choice.partition("=")[2] in make(project, "setup", choice, code=2)
     assert not (project / ".venv").exists()
