@@ -1,17 +1,19 @@
 """Check this machine, or every rank of an allocation, and say what to fix. Exits 1 if anything is.
 
   ladder doctor [flags of train.py]
-  sbatch slurm/doctor.sbatch [flags of train.py]
+  slurm/submit slurm/doctor.sbatch [--container] [flags of train.py]
 
 Give it the flags of the job that you mean to run, so that it looks for the same data and --out.
+On a cluster's login node, with no site profile loaded, it also prints a draft of one.
 """
 
 import argparse
 import os
+import shutil
 import socket
-import time
+import subprocess
+import tempfile
 from collections.abc import Callable
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -25,14 +27,22 @@ from common.runtime.folder import runs_root
 from common.runtime.team import Team
 from common.workloads import workload_class
 from common.world import why_no_gpu
+from ladder import book, network
 from ladder.data import read_job
+
+
+def toolkit() -> str:
+    if torch.version.hip:
+        return f"ROCm {torch.version.hip}"
+    return f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU only"
 
 
 def check_gpu(world: common.World) -> str:
     if world.gpu is None:
-        if Path("/dev/nvidia0").exists() and not torch.cuda.is_available():
-            raise Failure(f"there is an NVIDIA GPU here, but {why_no_gpu()}")
-        return f"none in use; torch {torch.__version__} is built for CUDA {torch.version.cuda}"
+        for device, maker in ("/dev/nvidia0", "NVIDIA"), ("/dev/kfd", "AMD"):
+            if Path(device).exists() and not torch.cuda.is_available():
+                raise Failure(f"there is an {maker} GPU here, but {why_no_gpu()}")
+        return f"none in use; torch {torch.__version__} is built for {toolkit()}"
     card = torch.cuda.get_device_properties(world.gpu)
     try:
         (torch.ones(8, 8, device=world.gpu) @ torch.ones(8, 8, device=world.gpu)).sum().item()
@@ -40,14 +50,15 @@ def check_gpu(world: common.World) -> str:
         raise Failure(
             f"{card.name} (sm_{card.major}{card.minor}) cannot run this torch, which is built for "
             f"{', '.join(torch.cuda.get_arch_list())}: {str(error).splitlines()[0]} Install "
-            "a build for an older CUDA (in the book: make setup CUDA=cu126), "
+            "a build for this card (such as: make setup TORCH=cu126), "
             "or load the site's PyTorch module."
         ) from None
-    return f"{card.name}, {card.total_memory / 2**30:.0f} GB, runs CUDA {torch.version.cuda}"
+    return f"{card.name}, {card.total_memory / 2**30:.0f} GB, runs {toolkit()}"
 
 
 def check_share(world: common.World) -> str:
-    granted = int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
+    asked = os.environ.get("LADDER_JOB_GPUS", "")  # fewer than Slurm gave, on a whole node
+    granted = int(asked if asked.isdigit() else os.environ.get("SLURM_GPUS_ON_NODE", 0))
     tasks = int(os.environ.get("SLURM_NTASKS_PER_NODE", granted))
     if world.size > 1 and "LOCAL_WORLD_SIZE" not in os.environ and granted > tasks:
         raise Failure(
@@ -58,36 +69,9 @@ def check_share(world: common.World) -> str:
     return f"{world.cores} core(s) and {int(bool(world.gpu))} GPU a rank"
 
 
-def check_names(world: common.World) -> str:
-    for name in socket.gethostname(), os.environ["MASTER_ADDR"]:
-        try:
-            address = socket.gethostbyname(name)
-        except OSError:
-            if world.size > 1:
-                raise Failure(
-                    f"the name {name} does not resolve. In the site profile, export MASTER_ADDR as "
-                    "this host's address, and GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
-                ) from None
-    return f"ranks meet at {address}"
-
-
-def check_all_reduce(world: common.World) -> str:
-    if world.size == 1:
-        return "one rank, so nothing to measure: try sbatch slurm/doctor.sbatch"
-    megabytes, times = 256 if world.gpu else 16, 5
-    numbers = torch.ones(megabytes * 250_000, device=world.device)
-    for turn in range(1 + times):
-        if turn == 1:  # the first one only sets up the connections
-            numbers[0].item()
-            began = time.perf_counter()
-        dist.all_reduce(numbers)
-    if not (numbers / float(world.size) ** (1 + times) - 1).abs().max().item() < 1e-4:
-        raise Failure("the sums are wrong. Try NCCL_P2P_DISABLE=1, and tell the site's staff.")
-    rate = times * megabytes / 1000 / (time.perf_counter() - began)
-    bus = rate * 2 * (world.size - 1) / world.size  # as nccl-tests counts it
-    return (
-        "" if world.rank else f"{megabytes} MB on {world.size} ranks, bus bandwidth {bus:.2f} GB/s"
-    )
+def check_image() -> str:
+    common.check_container()
+    return "every package comes from the image"
 
 
 def check_data(cfg: common.Settings, world: common.World) -> str:
@@ -114,27 +98,77 @@ def check_output(cfg: common.Settings, team: Team) -> str:
     return f"{folder} is writable and shared" if team.size > 1 else f"{folder} is writable"
 
 
-def passes(name: str, check: Callable[[], str], team: Team) -> bool:
-    """Run a check on every rank, and print each different outcome once."""
+def outcome(name: str, check: Callable[[], str]) -> str:
+    """A check's line of the report. Whatever goes wrong in it, the other checks still run."""
     try:
-        outcome = f"ok    {name:<11}{found}" if (found := check()) else ""
+        found = check()
+    except network.Slow as warning:
+        return f"WARN  {name:<11}{warning}"
     except Failure as failure:
-        outcome = f"FAIL  {name:<11}{socket.gethostname()}: {failure}"
-    outcomes = dict.fromkeys(filter(None, team.all_gather(outcome)))
-    say("\n".join(outcomes))
-    return not any(line.startswith("FAIL") for line in outcomes)
+        return f"FAIL  {name:<11}{socket.gethostname()}: {failure}"
+    except Exception as error:
+        return f"FAIL  {name:<11}{socket.gethostname()}: {type(error).__name__}: {error}"
+    return f"ok    {name:<11}{found}" if found else ""
 
 
-def meet(cfg: common.Settings, world: common.World) -> str:
-    backend = "cpu:gloo,cuda:nccl" if world.gpu else "gloo"
+def report(line: str, team: Team) -> bool:
+    """Print each different outcome of the ranks once. Returns whether none is a failure."""
+    lines = dict.fromkeys(filter(None, team.all_gather(line)))
+    failed = any(line.startswith("FAIL") for line in lines)
+    if failed and team.rank == 0:  # ranks that have not met are each a team's rank 0
+        print("\n".join(lines), flush=True)
+    elif lines:
+        say("\n".join(lines))
+    return not failed
+
+
+def examine(cfg: common.Settings, nccl_log: Path) -> bool:
+    results = []
     try:
-        dist.init_process_group(backend, timeout=timedelta(seconds=min(cfg.timeout, 120)))
-    except RuntimeError as error:
-        raise Failure(
-            f"{str(error).splitlines()[0]} Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to an "
-            "interface that joins the nodes (`ip addr`)."
-        ) from None
-    return f"{world.size} rank(s) have met"
+        world = common.find_world(cfg, distributed=True)
+    except Failure as failure:  # the other checks can do without a GPU
+        results.append(report(f"FAIL  {'start':<11}{socket.gethostname()}: {failure}", Team()))
+        cfg.device = "cpu"
+        world = common.find_world(cfg, distributed=True)
+
+    # Printed before the ranks meet, since with a bad name they may never do so.
+    results.append(report(outcome("names", network.check_names), Team()))
+    network.log_nccl_to(nccl_log)
+    meeting = outcome("ranks", partial(network.meet, world, min(cfg.timeout, 120)))
+    team = Team()
+    results.append(report(meeting, team))
+
+    def passes(name: str, check: Callable[[], str]) -> bool:
+        results.append(report(outcome(name, check), team))
+        return results[-1]
+
+    if "LADDER_BINDS" in os.environ:  # 06_containers/container.sh started this
+        passes("image", check_image)
+    gpus_work = passes("GPU", partial(check_gpu, world))
+    passes("share", partial(check_share, world))
+    passes("data", partial(check_data, cfg, world))
+    passes("output", partial(check_output, cfg, team))
+    if not dist.is_initialized():
+        return False
+    # Last, because an all-reduce that hangs ends the process.
+    if gpus_work and passes("all-reduce", partial(network.check_all_reduce, world, nccl_log)):
+        passes("transport", partial(network.check_transport, world, nccl_log))
+    team.all_gather(None)
+    dist.destroy_process_group()
+    return all(results)
+
+
+def draft_profile() -> None:
+    in_use = os.environ.get("LADDER_SITE") or os.environ.get("SLURM_JOB_ID")
+    if in_use or not shutil.which("sinfo"):
+        return
+    program = book.ROOT / "slurm" / "draft-profile"
+    draft = subprocess.run([program], capture_output=True, text=True)
+    if draft.returncode == 0:
+        say(f"\nNo site profile is loaded. To save this draft: {program} > slurm/sites/mine.sh\n")
+        say(draft.stdout + draft.stderr)
+    else:
+        say(f"note  {'profile':<11}none is loaded, and none can be drafted: {draft.stderr.strip()}")
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
@@ -142,23 +176,10 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     results = []
 
     @common.program
-    def examine() -> None:
-        cfg = read_job(flags)
-        world = common.find_world(cfg, distributed=True)
-        for name, first in (
-            ("names", partial(check_names, world)),
-            ("ranks", partial(meet, cfg, world)),
-        ):
-            say(f"ok    {name:<11}{first()}")  # nothing else can be checked without these
-        team = Team()
-        results.append(passes("GPU", partial(check_gpu, world), team))
-        if results[0]:
-            results.append(passes("all-reduce", partial(check_all_reduce, world), team))
-        results.append(passes("share", partial(check_share, world), team))
-        results.append(passes("data", partial(check_data, cfg, world), team))
-        results.append(passes("output", partial(check_output, cfg, team), team))
-        team.all_gather(None)
-        dist.destroy_process_group()
+    def run() -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            results.append(examine(read_job(flags), Path(folder, "nccl.log")))
+        draft_profile()
 
-    examine()
+    run()
     return int(not all(results))
