@@ -10,7 +10,11 @@
 #SBATCH --time=00:02:00
 
 for root in . ..; do [[ -f $root/slurm/job.sh ]] && break; done
-source "$root/slurm/job.sh" || { echo "Submit from the project's root or this folder." >&2; exit 2; }
+source "$root/slurm/job.sh" || {
+    echo "Submit from the project's root or this folder. If you copied this file alone," \
+        "start a project with 'ladder new', or copy a chapter's minimal.sbatch instead." >&2
+    exit 2
+}
 
 echo "This script runs once, on $(hostname). srun runs its command once for each task:"
 # shellcheck disable=SC2016 # in single quotes, so that each task fills in its own values

@@ -13,10 +13,16 @@
 #SBATCH --open-mode=append
 
 for root in . ..; do [[ -f $root/slurm/job.sh ]] && break; done
-source "$root/slurm/job.sh" || { echo "Submit from the project's root or this folder." >&2; exit 2; }
+source "$root/slurm/job.sh" || {
+    echo "Submit from the project's root or this folder. If you copied this file alone," \
+        "start a project with 'ladder new', or copy a chapter's minimal.sbatch instead." >&2
+    exit 2
+}
 
 # srun starts one torchrun on each node, and torchrun starts one rank for each GPU there.
-resumable srun shielded torchrun \
-    --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${SLURM_GPUS_PER_NODE##*:}" \
-    --rdzv-backend c10d --rdzv-endpoint "$MASTER_ADDR:$MASTER_PORT" --rdzv-id "$SLURM_JOB_ID" \
+# A node learns its number only from srun, so `bash -c` fills that in there.
+# shellcheck disable=SC2016
+resumable srun shielded bash -c 'exec torchrun --node-rank "$SLURM_NODEID" "$@"' torchrun \
+    --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "$LADDER_JOB_GPUS" \
+    --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT" \
     "$root/04_ddp/train.py" "$@"

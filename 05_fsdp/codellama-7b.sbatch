@@ -17,7 +17,11 @@
 #SBATCH --open-mode=append
 
 for root in . ..; do [[ -f $root/slurm/job.sh ]] && break; done
-source "$root/slurm/job.sh" || { echo "Submit from the project's root or this folder." >&2; exit 2; }
+source "$root/slurm/job.sh" || {
+    echo "Submit from the project's root or this folder. If you copied this file alone," \
+        "start a project with 'ladder new', or copy a chapter's minimal.sbatch instead." >&2
+    exit 2
+}
 
 resumable srun shielded python "$root/05_fsdp/train.py" \
     --config "$root/05_fsdp/codellama-7b.yaml" "$@"

@@ -49,4 +49,31 @@ done < <(printf '%s\n' "${folders[@]}" | LC_ALL=C sort -u)
 export LADDER_IMAGE LADDER_BINDS=${LADDER_BINDS#,}
 
 # The variables that go in, by the start of their names. Enroot and Apptainer are given no others.
-export LADDER_VARIABLES='^(SLURM|LADDER_|MASTER_|NCCL_|GLOO_|TORCH_|TRITON_|HF_|OMP_|JUPYTER_|IPYTHONDIR|CUDA_VISIBLE_DEVICES|CUDA_CACHE|XDG_CACHE_HOME|ENVIRONMENT|PYTHON(PATH|NOUSERSITE|UNBUFFERED))'
+starts=(SLURM LADDER_ MASTER_ OMP_ ENVIRONMENT PYTHON{PATH,NOUSERSITE,UNBUFFERED}
+    TORCH_ PYTORCH_ TRITON_ HF_ WANDB_ XDG_CACHE_HOME JUPYTER_ IPYTHONDIR
+    NCCL_ GLOO_ FI_ CXI_ UCX_                             # the network
+    CUDA_VISIBLE_DEVICES CUDA_CACHE NVIDIA_VISIBLE_DEVICES # NVIDIA
+    RCCL_ MIOPEN_ HSA_ ROCR_ HIP_VISIBLE_DEVICES)          # AMD
+IFS=', ' read -ra more <<<"${LADDER_CONTAINER_VARIABLES:-}"
+LADDER_VARIABLES=$(IFS='|' && all=("${starts[@]}" "${more[@]%\*}") && echo "^(${all[*]})")
+export LADDER_VARIABLES
+
+# Enroot's hook for PyTorch images would choose 1.
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-${SLURM_CPUS_PER_TASK:-1}}
+# An NGC image asks for all GPUs, and Enroot will not start it on a node that has none.
+[[ ${LADDER_DEVICE:-} != cpu ]] || export NVIDIA_VISIBLE_DEVICES=void
+
+# For Pyxis's --container-env. Slurm's own variables differ from task to task, so srun sets those.
+container_variables() { compgen -e | grep -E "$LADDER_VARIABLES" | grep -v ^SLURM | paste -sd ,; }
+
+# Sets the array `launch` to what starts a command in the image, whichever runtime the site has.
+choose_launch() {
+    # shellcheck disable=SC2034 # for the job file
+    case ${LADDER_RUNTIME:-} in
+    pyxis) launch=(srun --container-image="$LADDER_IMAGE" --container-mounts="$LADDER_BINDS"
+        --no-container-mount-home --container-workdir="$PWD" --container-env="$(container_variables)") ;;
+    enroot) launch=(srun shielded "$LADDER_ROOT/06_containers/in-enroot.sh") ;;
+    apptainer | singularity) launch=(srun shielded "$LADDER_ROOT/06_containers/in-apptainer.sh") ;;
+    *) refuse "set LADDER_RUNTIME in the site profile" ;;
+    esac
+}

@@ -14,7 +14,11 @@
 #SBATCH --open-mode=append
 
 for root in . ..; do [[ -f $root/slurm/job.sh ]] && break; done
-source "$root/slurm/job.sh" || { echo "Submit from the project's root or this folder." >&2; exit 2; }
+source "$root/slurm/job.sh" || {
+    echo "Submit from the project's root or this folder. If you copied this file alone," \
+        "start a project with 'ladder new', or copy a chapter's minimal.sbatch instead." >&2
+    exit 2
+}
 source "$root/06_containers/container.sh"
 
 # Each task starts its own container: see in-enroot.sh.

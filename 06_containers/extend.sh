@@ -6,5 +6,5 @@
 set -eu
 pins=$(mktemp)
 python -m pip list --format=freeze | grep -iE '^(torch|pytorch|triton|nvidia|numpy=)' >"$pins"
-python -m pip install --no-cache-dir --constraint "$pins" transformers datasets peft
+python -m pip install --no-cache-dir --constraint "$pins" "transformers>=4.56" "peft>=0.17" datasets
 rm "$pins"

@@ -8,7 +8,14 @@ runtime=apptainer
 
 # Left to itself, Apptainer brings along all your variables and your home, ~/.local included.
 options=(--cleanenv --no-home --no-eval --bind "$LADDER_BINDS" --pwd "$PWD")
-[[ ${LADDER_DEVICE:-} == cpu ]] || options+=(--nv) # the host's NVIDIA driver
+if [[ ${LADDER_DEVICE:-} == cpu ]]; then
+    : # no driver is needed
+elif [[ -e /dev/kfd ]]; then
+    options+=(--rocm) # the host's AMD devices
+else
+    options+=(--nv) # the host's NVIDIA driver, which --compile must be told where to find
+    export TRITON_LIBCUDA_PATH=${TRITON_LIBCUDA_PATH:-/.singularity.d/libs}
+fi
 for name in $(compgen -e | grep -E "$LADDER_VARIABLES"); do
     export "${runtime^^}ENV_$name=${!name}"
 done

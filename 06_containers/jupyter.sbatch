@@ -1,6 +1,6 @@
 #!/bin/bash
 # JupyterLab on a compute node. The job's log says how to connect; scancel ends it.
-#   sbatch 06_containers/jupyter.sbatch               with your venv or module
+#   sbatch 06_containers/jupyter.sbatch               with your venv: make setup EXTRAS=tools
 #   sbatch 06_containers/jupyter.sbatch --container   inside the site profile's image
 #SBATCH --job-name=jupyter
 #SBATCH --nodes=1
@@ -11,21 +11,20 @@
 #SBATCH --time=02:00:00
 
 for root in . ..; do [[ -f $root/slurm/job.sh ]] && break; done
-source "$root/slurm/job.sh" || { echo "Submit from the project's root or this folder." >&2; exit 2; }
+source "$root/slurm/job.sh" || {
+    echo "Submit from the project's root or this folder. If you copied this file alone," \
+        "start a project with 'ladder new', or copy a chapter's minimal.sbatch instead." >&2
+    exit 2
+}
 
 launch=(srun shielded)
 if [[ ${1:-} == --container ]]; then
     shift
     source "$root/06_containers/container.sh"
     export JUPYTER_DATA_DIR=$LADDER_RUNS/.jupyter/data # the home folder is not mounted
-    case ${LADDER_RUNTIME:-} in
-    pyxis) launch=(srun --container-image="$LADDER_IMAGE" --container-mounts="$LADDER_BINDS"
-        --no-container-mount-home --container-workdir="$PWD"
-        "--container-env=PYTHONPATH,PYTHONNOUSERSITE") ;;
-    enroot) launch+=("$LADDER_ROOT/06_containers/in-enroot.sh") ;;
-    apptainer | singularity) launch+=("$LADDER_ROOT/06_containers/in-apptainer.sh") ;;
-    *) refuse "set LADDER_RUNTIME in the site profile" ;;
-    esac
+    choose_launch
+elif ! python -c 'import jupyterlab' 2>/dev/null; then
+    refuse "JupyterLab is not installed. On the login node: make setup EXTRAS=tools"
 fi
 
 # Whoever has the token can act as you. Others can read logs and command lines, so it is in neither.

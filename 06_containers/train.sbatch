@@ -14,7 +14,11 @@
 #SBATCH --open-mode=append
 
 for root in . ..; do [[ -f $root/slurm/job.sh ]] && break; done
-source "$root/slurm/job.sh" || { echo "Submit from the project's root or this folder." >&2; exit 2; }
+source "$root/slurm/job.sh" || {
+    echo "Submit from the project's root or this folder. If you copied this file alone," \
+        "start a project with 'ladder new', or copy a chapter's minimal.sbatch instead." >&2
+    exit 2
+}
 source "$root/06_containers/container.sh"
 
 # Pyxis hands on the job's variables, but the image's own win unless --container-env names them.
@@ -22,5 +26,5 @@ resumable srun \
     --container-image="$LADDER_IMAGE" \
     --container-mounts="$LADDER_BINDS" --no-container-mount-home \
     --container-workdir="$PWD" \
-    --container-env=PYTHONPATH,PYTHONNOUSERSITE \
+    --container-env="$(container_variables)" \
     "$LADDER_ROOT/slurm/bin/shielded" python "$script" "$@"

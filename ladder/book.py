@@ -25,6 +25,7 @@ def command(script: Path, ranks: int | None, arguments: Sequence[object]) -> lis
     launcher: list[object] = [sys.executable]
     if ranks:
         launcher += ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", ranks]
+        launcher += ["--local-addr", "127.0.0.1"]  # a Mac's own name may not resolve
     return [str(word) for word in (*launcher, script, *arguments)]
 
 

@@ -1,6 +1,7 @@
 """A real Slurm on this machine, to practise on. Its GPUs are pretend ones, so jobs use the CPU.
 
   ladder cluster up [--nodes N]     start it
+  ladder cluster up --rules R[,R]   as strict as a real site: only slurm/submit gets a job in
   ladder cluster shell              a shell on its login node: sinfo, sbatch, squeue, salloc
   ladder cluster run -- COMMAND     one command there
   ladder cluster down               stop it, and every job on it
@@ -11,6 +12,7 @@ it needs no root, no other user can reach it, and like most clusters it has no w
 
 import argparse
 import getpass
+import json
 import os
 import select
 import shlex
@@ -22,7 +24,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from common.errors import BadInput
+from common.errors import BadInput, suggest
 from ladder import book
 
 HERE = Path(__file__).resolve().parent
@@ -33,7 +35,16 @@ USER = "--map-current-user" if os.getuid() else "--map-user=1000 --map-group=100
 # As process 1 of its own namespace, the boot script takes every process with it when it ends.
 UNSHARE = f"unshare --user {USER} --keep-caps --net --mount --uts --pid --fork --mount-proc"
 NSENTER = "nsenter --user --preserve-credentials --net --mount --uts --pid"
-LONGEST_HOME = 107 - len("/spool/node16/node16_99999.4294967291")  # a job's socket must fit in 107
+LONGEST_HOME = 107 - len("/node16/node16_67000000.4294967291")  # a job's socket must fit in 107
+# What cluster_rules.lua can enforce, with the lines that a site profile needs for each.
+RULES = {
+    "no-mem": ["LADDER_MEMORY_REQUEST=none"],
+    "no-gres": ["LADDER_GPU_REQUEST=none"],
+    "no-requeue": ["LADDER_REQUEUE=chain"],
+    "cores-per-gpu": ["LADDER_CPUS_PER_GPU=16"],
+    "whole-nodes": ["LADDER_WHOLE_NODES=yes"],
+    "export-none": [],
+}
 AWAIT_JOBS = """
 busy() { [[ -n $(squeue --noheader) ]]; }
 busy && echo "Waiting for the jobs to end, before the cluster goes down. Ctrl-C ends them." >&2
@@ -76,7 +87,41 @@ def check_machine() -> None:
         )
 
 
-def up(nodes: int) -> None:
+def read_rules(text: str) -> list[str]:
+    rules = sorted({rule.strip() for rule in text.split(",")} - {""})
+    for rule in rules:
+        if rule not in RULES:
+            raise BadInput(f"--rules has no {rule}. {suggest(rule, list(RULES))}")
+    return rules
+
+
+def write_profile(folder: Path, rules: list[str]) -> None:
+    """The practice profile, with the settings that match the rules."""
+    practice = (book.ROOT / "slurm" / "sites" / "practice.sh").read_text().splitlines()
+    lines = [
+        f"# The profile of a practice cluster with the rules {', '.join(rules)}.",
+        "LADDER_GPUS_PER_NODE=4",
+        *(setting for rule in rules for setting in RULES[rule]),
+        f"export PATH={shlex.quote(str(folder / 'bin'))}:$PATH # its Python, as a module would",
+        *(line for line in practice if line.startswith("export")),
+        f"source {shlex.quote(str(book.ROOT / 'slurm' / 'site.sh'))}",
+    ]
+    (folder / "site.sh").write_text("\n".join(lines) + "\n")
+
+
+def profile() -> Path:
+    own = home() / "site.sh"
+    return own if own.exists() else book.ROOT / "slurm" / "sites" / "practice.sh"
+
+
+def check_same(nodes: int | None, rules: list[str] | None) -> None:
+    """A cluster that is up cannot change."""
+    running = json.loads((home() / "options.json").read_text())
+    if nodes not in (None, running["nodes"]) or rules not in (None, running["rules"]):
+        raise BadInput("a cluster of another size or other rules is up. First: ladder cluster down")
+
+
+def up(nodes: int, rules: list[str]) -> None:
     folder = home()
     if len(os.fsencode(folder)) > LONGEST_HOME:
         raise BadInput(
@@ -93,6 +138,9 @@ def up(nodes: int) -> None:
             text = f'#!/bin/sh\nexec {shlex.quote(sys.executable)} {module} "$@"\n'
             (folder / "bin" / name).write_text(text)  # jobs use the Python that started the cluster
             (folder / "bin" / name).chmod(0o700)
+        (folder / "options.json").write_text(json.dumps({"nodes": nodes, "rules": rules}))
+        if rules:
+            write_profile(folder, rules)
         boot = subprocess.Popen(
             [
                 *UNSHARE.split(),
@@ -101,6 +149,7 @@ def up(nodes: int) -> None:
                 str(folder),
                 str(nodes),
                 user,
+                ",".join(rules),
             ],
             stdin=subprocess.DEVNULL,
             stdout=log,
@@ -140,8 +189,9 @@ def inside(command: list[str]) -> int:
     env = outside_any_job() | {
         "SLURM_CONF": str(home() / "slurm.conf"),
         "PATH": f"{home() / 'bin'}:{PATH}",
-        "LADDER_SITE": str(book.ROOT / "slurm" / "sites" / "practice.sh"),
-        "LADDER_DEVICE": "cpu",
+        "LADDER_SITE": str(profile()),
+        "LADDER_DEVICE": "cpu",  # these two also for job files that load no profile
+        "OMP_NUM_THREADS": "1",
     }
     words = [
         *NSENTER.split(),
@@ -157,6 +207,7 @@ def inside(command: list[str]) -> int:
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("action", choices=("up", "down", "shell", "run"))
     parser.add_argument("--nodes", type=int, choices=range(1, 17), metavar="N", help="default: 2")
+    parser.add_argument("--rules", metavar="R[,R]", help=f"any of: {', '.join(RULES)}")
     split = argv.index("--") if "--" in argv else len(argv)
     args, command = parser.parse_args(argv[:split]), argv[split + 1 :]
     if bool(command) != (args.action == "run"):
@@ -167,12 +218,15 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         return 0
 
     was_up = first_process() is not None
-    if was_up and args.nodes and args.nodes != len(list(home().glob("spool/*"))):
-        raise BadInput("a cluster of another size is up. First: ladder cluster down")
+    rules = None if args.rules is None else read_rules(args.rules)
     if not was_up:
-        up(args.nodes or 2)
+        up(args.nodes or 2, rules or [])
+    elif args.nodes or rules is not None:
+        check_same(args.nodes, rules)
     if args.action == "up":
         print("The practice cluster is up. Enter it with: ladder cluster shell")
+        if rules:
+            print(f"Submit with slurm/submit, which follows its profile, {profile()}")
         return 0
     try:
         if not command:

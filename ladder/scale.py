@@ -64,7 +64,7 @@ def point_flags(variant: Variant, ranks: int, mode: str) -> list[object]:
     return [*variant.flags, *length, "--batch-size", batch_size]
 
 
-def sbatch_command(variant: Variant, ranks: int, per_node: int, log: Path) -> list[object]:
+def submit_command(variant: Variant, ranks: int, per_node: int, log: Path) -> list[object]:
     nodes, gpus = math.ceil(ranks / per_node), min(ranks, per_node)
     options = [
         f"--nodes={nodes}",
@@ -72,9 +72,8 @@ def sbatch_command(variant: Variant, ranks: int, per_node: int, log: Path) -> li
         f"--output={str(log).replace('%', '%%')}",
     ]
     options.append(f"--ntasks-per-node={gpus if variant.kind.distributed else 1}")
-    # Through bash, for the sbatch function of a site profile that names a GPU type.
-    sbatch = ["bash", "-c", 'sbatch "$@"', "sbatch", "--wait"]
-    return [*sbatch, *options, variant.script.with_suffix(".sbatch")]
+    submit = [book.ROOT / "slurm" / "submit", "--wait", "--chain=1"]
+    return [*submit, *options, variant.script.with_suffix(".sbatch")]
 
 
 def measure(variant: Variant, ranks: int, args: argparse.Namespace, folder: Path) -> Point:
@@ -84,7 +83,7 @@ def measure(variant: Variant, ranks: int, args: argparse.Namespace, folder: Path
     if args.slurm and not variant.kind.distributed and ranks > args.gpus_per_node:
         return Point(variant.name, ranks, failure="one process cannot use a second node")
     if args.slurm:
-        words = [str(w) for w in (*sbatch_command(variant, ranks, args.gpus_per_node, log), *flags)]
+        words = [str(w) for w in (*submit_command(variant, ranks, args.gpus_per_node, log), *flags)]
     else:
         words = book.command(variant.script, ranks if variant.kind.distributed else None, flags)
         # One core a rank at every size, or one rank would use them all and leave nothing to gain.

@@ -5,26 +5,38 @@ LADDER_ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 export LADDER_ROOT
 job_arguments=("$@")
 
-refuse() {
-    echo "error: $*" >&2
+if [[ -z ${SLURM_JOB_ID:-} ]]; then
+    echo "error: this is a job file: submit it with sbatch, or slurm/submit" >&2
     exit 2
-}
+fi
 
-[[ -n ${SLURM_JOB_ID:-} ]] || refuse "this is a job file: submit it with sbatch"
+# An array's tasks go by the array's id and their index. slurm/submit sets the chain_ and
+# submitted_ variables at the top of the job. All the jobs of a chain go by the first one's id.
+own_id=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}
+array_index=${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+first_id=${chain_first:-$own_id}
+export LADDER_JOB_ID=$first_id$array_index
+
+rest_of_chain() {
+    squeue --noheader --array --user "$(id -un)" --states PENDING --format '%i %k' |
+        awk -v mark="ladder-chain-$first_id" '$NF == mark { print $1 }' | grep -E "^[0-9]+$array_index$"
+}
+# Unless `continue_later` takes this back, the run has finished or failed when this job ends.
+# 143 means that Slurm ended it, and Slurm may yet start it again.
+[[ -z ${chain_link:-} ]] || trap '(($? == 143)) || rest_of_chain | xargs -r scancel' EXIT
 
 # A warning can come at any time. Left as a file, it waits until the run is ready to save.
 trap 'warned=${warned:-$SECONDS}; [[ -z ${LADDER_JOB_DIR:-} ]] || touch "$LADDER_JOB_DIR/warned"' USR1
 unset LADDER_JOB_DIR MASTER_ADDR warned
 unset SLURM_{ACCOUNT,PARTITION,QOS,RESERVATION,CONSTRAINT} # the login shell's: sbatch may differ
 
-if [[ -n ${LADDER_SITE:-} ]]; then
-    [[ -r $LADDER_SITE ]] || refuse "cannot read the site profile $LADDER_SITE on $HOSTNAME"
-    if grep -q $'\r' "$LADDER_SITE"; then
-        refuse "$LADDER_SITE has Windows (CRLF) line ends. Run: sed -i 's/\r\$//' $LADDER_SITE"
-    fi
-    # shellcheck source=/dev/null
-    source "$LADDER_SITE" || refuse "the site profile $LADDER_SITE failed"
+# shellcheck source=slurm/load-site.sh
+source "$LADDER_ROOT/slurm/load-site.sh"
+if [[ -z ${LADDER_SITE:-} && ,${SLURM_EXPORT_ENV:-ALL}, != *,[Aa][Ll][Ll],* ]]; then
+    refuse "the job started without your shell's variables (--export=$SLURM_EXPORT_ENV), so it" \
+        "cannot find the site profile, LADDER_SITE. Submit it with slurm/submit, which passes that on."
 fi
+export SLURM_EXPORT_ENV=ALL # or srun would strip the tasks' variables too
 
 export PYTHONPATH=$LADDER_ROOT${PYTHONPATH:+:$PYTHONPATH} # finds `common`, with nothing installed
 export PATH=$LADDER_ROOT/slurm/bin:$PATH
@@ -32,16 +44,23 @@ export PYTHONUNBUFFERED=1
 export LADDER_DATA=${LADDER_DATA:-$LADDER_ROOT/data} LADDER_RUNS=${LADDER_RUNS:-$LADDER_ROOT/runs}
 export SLURM_KILL_BAD_EXIT=1                       # one failed task ends them all
 export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1} # which Slurm 22.05 does not hand on by itself
+export SLURM_NTASKS=${SLURM_NTASKS:-$((SLURM_JOB_NUM_NODES * ${SLURM_NTASKS_PER_NODE:-1}))} # Slurm 23.02 may omit it
+
+# The GPUs to use on each node. Slurm's variables depend on how they were asked for. If nobody
+# knows, "gpu" has torchrun count them.
+LADDER_JOB_GPUS=${submitted_gpus:-${SLURM_GPUS_PER_NODE:-${SLURM_GPUS_ON_NODE:-gpu}}}
+export LADDER_JOB_GPUS=${LADDER_JOB_GPUS##*:}
 
 # Ranks meet on the first node, where this script runs, at a port that nothing is using.
+[[ -z ${LADDER_HOST_SUFFIX:-} ]] || MASTER_ADDR=${MASTER_ADDR:-$SLURMD_NODENAME$LADDER_HOST_SUFFIX}
 export MASTER_ADDR=${MASTER_ADDR:-$(uname -n)} MASTER_PORT=$((15000 + SLURM_JOB_ID % 17000))
 while grep -qs "$(printf ': [0-9A-F]*:%04X ' "$MASTER_PORT")" /proc/net/tcp /proc/net/tcp6; do
     MASTER_PORT=$((MASTER_PORT + 101))
 done
 
-echo "Job $SLURM_JOB_ID on $SLURM_JOB_NODELIST, start $((${SLURM_RESTART_COUNT:-0} + 1)), $(date)"
+echo "Job $SLURM_JOB_ID on $SLURM_JOB_NODELIST, start $((${SLURM_RESTART_COUNT:-0} + ${chain_link:-1})), $(date)"
 
-# resumable COMMAND...: run it, and requeue the job if it stopped for a time-limit warning.
+# resumable COMMAND...: run it, and have it continued if it stopped for a time-limit warning.
 resumable() {
     local child code cancelled='' unfinished=''
     mkdir -p "$LADDER_RUNS" || refuse "cannot write to LADDER_RUNS, $LADDER_RUNS"
@@ -49,6 +68,13 @@ resumable() {
     export LADDER_JOB_DIR
     [[ -z ${warned:-} ]] || touch "$LADDER_JOB_DIR/warned"
     trap 'cancelled=1' TERM # Slurm tells the tasks itself: stay until they have saved
+
+    if [[ $1 == srun ]]; then # the program itself: a signal would kill a function's subshell
+        shift
+        # By its path, because the profile's options may start a container with a PATH of its own.
+        [[ $1 != shielded ]] || set -- "$LADDER_ROOT/slurm/bin/shielded" "${@:2}"
+        set -- "$(type -P srun)" "${srun_options[@]}" "$@"
+    fi
 
     # In the background, because bash runs no trap while it waits for a foreground command.
     "$@" &
@@ -65,30 +91,46 @@ resumable() {
     trap - TERM
     [[ $code == 0 ]] || exit "$code"
     [[ -z $cancelled ]] || exit 143
-    [[ -z $unfinished ]] || requeue "$unfinished"
+    [[ -z $unfinished ]] || continue_later "$unfinished"
 }
 
-requeue() {
-    local job=$SLURM_JOB_ID why="Slurm refused to requeue the job" script
-    # The last task of an array has the id of the whole array.
-    [[ -z ${SLURM_ARRAY_TASK_ID:-} ]] || job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
-    if ((${SLURM_RESTART_COUNT:-0} > 0 && ${warned:-60} < 60)); then # it would go on for ever
+# continue_later RUN_FOLDER: requeue this job, or leave the run to the next one of its chain.
+continue_later() {
+    local next why="Slurm refused to requeue the job"
+    if [[ -n ${chain_link:-} ]]; then
+        why="this was the last job of its chain"
+        next=$(rest_of_chain | sort -n | head -n 1)
+        if [[ -n $next ]]; then
+            echo "Job $next will continue the run"
+            trap - EXIT
+            exit 0
+        fi
+    elif [[ ${LADDER_REQUEUE:-requeue} != requeue ]]; then
+        why="the job is out of time, and LADDER_REQUEUE=$LADDER_REQUEUE forbids a requeue"
+    elif ((${SLURM_RESTART_COUNT:-0} > 0 && ${warned:-60} < 60)); then # it would go on for ever
         why="the warning came as the job began: raise --time well above that of --signal"
     else
-        echo "Requeueing job $job"
-        scontrol requeue "$job" && exit 0
+        echo "Requeueing job $own_id$array_index"
+        scontrol requeue "$own_id$array_index" && exit 0
     fi
-
-    script=$(scontrol show job "$job" | sed -n 's/^ *Command=\(.*\.sbatch\).*/\1/p')
     echo "error: $why. The run is saved. Resume it with:" >&2
-    {
-        printf '  cd %q && ' "$PWD"
-        [[ -z ${LADDER_CHAPTER:-} ]] || printf 'LADDER_CHAPTER=%q ' "$LADDER_CHAPTER"
+    resume_command "$1" >&2
+    exit 1
+}
+
+resume_command() {
+    local script
+    printf '  cd %q && ' "$PWD"
+    [[ -z ${LADDER_CHAPTER:-} ]] || printf 'LADDER_CHAPTER=%q ' "$LADDER_CHAPTER"
+    if [[ -n ${submitted_file:-} ]]; then
+        # shellcheck disable=SC2154 # set by slurm/submit
+        printf '%q ' "$LADDER_ROOT/slurm/submit" "${submitted_options[@]}" "$submitted_file"
+    else
+        script=$(scontrol show job "$own_id$array_index" | sed -n 's/^ *Command=\(.*\.sbatch\).*/\1/p')
         printf '%q ' sbatch "--nodes=$SLURM_JOB_NUM_NODES" \
             ${SLURM_NTASKS_PER_NODE:+"--ntasks-per-node=$SLURM_NTASKS_PER_NODE"} \
-            ${SLURM_GPUS_PER_NODE:+"--gpus-per-node=$SLURM_GPUS_PER_NODE"} \
-            "${script:-JOB_FILE}" "${job_arguments[@]}" --out "$1"
-        echo
-    } >&2
-    exit 1
+            ${SLURM_GPUS_PER_NODE:+"--gpus-per-node=$SLURM_GPUS_PER_NODE"} "${script:-JOB_FILE}"
+    fi
+    printf '%q ' "${job_arguments[@]}" --out "$1"
+    echo
 }

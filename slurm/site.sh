@@ -2,22 +2,31 @@
 # The last line of a site profile sources this, which puts the profile's settings to work.
 
 LADDER_SITE=$(realpath "${BASH_SOURCE[1]}") # jobs load the profile again, from here
-export LADDER_SITE LADDER_GPU_TYPE LADDER_STAGE LADDER_RUNTIME LADDER_IMAGE LADDER_MOUNTS
+export LADDER_SITE LADDER_GPU_TYPE LADDER_RUNTIME LADDER_IMAGE LADDER_MOUNTS
+# Only in a job. The login node has no $SLURM_TMPDIR, and a job would inherit the empty value.
+[[ -z ${SLURM_JOB_ID:-} ]] || export LADDER_STAGE
+
+# shellcheck source=slurm/lib/check-settings.sh
+source "$(dirname "${BASH_SOURCE[0]}")/lib/check-settings.sh" || return 1
 
 # sbatch, salloc and srun each read their own variables, which beat a job file's #SBATCH lines.
 # Inside a job they would only get in srun's way.
 if [[ -z ${SLURM_JOB_ID:-} ]]; then
     for _setting in ACCOUNT PARTITION QOS RESERVATION CONSTRAINT; do
-        _value=LADDER_$_setting
-        for _prefix in SBATCH SALLOC SLURM; do
-            unset "${_prefix}_$_setting"
-            [[ -z ${!_value:-} ]] || export "${_prefix}_$_setting=${!_value}"
+        _value=LADDER_$_setting _earlier=LADDER_SET_$_setting
+        for _name in {SBATCH,SALLOC,SLURM}_$_setting; do
+            if [[ -n ${!_value:-} ]]; then
+                export "$_name=${!_value}"
+            elif [[ ${!_name:-} == "${!_earlier:-}" ]]; then
+                unset "$_name" # an earlier profile set it. A value of the user's own stays.
+            fi
         done
+        export "$_earlier=${!_value:-}"
     done
-    unset _setting _value _prefix
+    unset _setting _value _earlier _name
 fi
 
-# No variable sets a GPU's type without its number, so the type is added as a job is submitted.
+# No variable sets a GPU's type without its number, so this adds it for plain sbatch.
 if [[ -n ${LADDER_GPU_TYPE:-} ]]; then
     sbatch() {
         local word count words=()
@@ -33,7 +42,7 @@ if [[ -n ${LADDER_GPU_TYPE:-} ]]; then
         command sbatch ${count:+"--gpus-per-node=$LADDER_GPU_TYPE:$count"} "${words[@]}" "$@"
     }
     export -f sbatch
-else
+elif [[ $(declare -f sbatch) == *LADDER_GPU_TYPE* ]]; then
     unset -f sbatch
 fi
 
@@ -69,6 +78,6 @@ if [[ -f ${LADDER_VENV:-}/bin/activate && -n ${LADDER_VENV:-} ]]; then
     # shellcheck source=/dev/null
     source "$LADDER_VENV/bin/activate"
 elif [[ -n ${LADDER_VENV:-} ]]; then
-    echo "There is no venv at $LADDER_VENV yet. Make it: python -m venv \"\$LADDER_VENV\"" >&2
+    echo "There is no venv at $LADDER_VENV yet. Make it: make setup VENV=\"\$LADDER_VENV\"" >&2
     [[ -z ${SLURM_JOB_ID:-} ]] || return 1
 fi

@@ -10,7 +10,7 @@ for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"
 os.environ |= {"LADDER_DEVICE": "cpu", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 os.environ["PYTHONPATH"] = os.pathsep.join([str(HERE.parent), str(HERE)])
 
-pytest_plugins = ["suites"]
+pytest_plugins = ["practice", "suites"]
 
 from helpers import missing, needs, train, write_images, write_records  # noqa: E402
 

@@ -5,9 +5,10 @@ import sys
 
 import pytest
 
-from helpers import ROOT, shell, wait_until
+from helpers import ROOT, missing, shell, wait_until
 
 LADDER = [sys.executable, "-m", "ladder"]
+SUBMIT = ROOT / "slurm" / "submit"
 TWO_NODES = ["--nodes=2", "--ntasks-per-node=1", "--gpus-per-node=1"]
 SUBMITTED = set()  # every job file that this process has submitted
 
@@ -28,14 +29,14 @@ class Cluster:
     def run(self, *words, cwd=ROOT, **options):
         return self.manage("run", "--", *words, cwd=cwd, **options)
 
-    def submit(self, *words, site=None, **options):
+    def submit(self, *words, site=None, by="sbatch", **options):
         """With `site`, as a user would after sourcing that profile."""
         here = options.get("cwd", ROOT)
         SUBMITTED.update(here / word for word in words if str(word).endswith(".sbatch"))
-        sbatch = ["sbatch", "--parsable", f"--output={self.folder}/%j.out", *words]
+        sbatch = [by, "--parsable", f"--output={self.folder}/%j.out", *words]
         if site:
             sbatch = ["bash", "-c", 'source "$0" && "$@"', site, *sbatch]
-        return Submitted(self, self.run(*sbatch, **options).split()[-1])
+        return Submitted(self, re.search(r"^\d+$", self.run(*sbatch, **options), re.M)[0])
 
 
 class Submitted:
@@ -68,3 +69,23 @@ def write_site(folder, *lines):
     ending = f"source {ROOT}/slurm/site.sh"
     path.write_text("\n".join([*lines, ending]) + "\n")
     return path
+
+
+@pytest.fixture
+def strict(tmp_path_factory):
+    """Starts a cluster of the test's own, which enforces some rules."""
+    from common.errors import BadInput
+    from ladder.cluster import check_machine
+
+    try:
+        check_machine()
+    except BadInput as refusal:
+        missing(refusal)
+    made = Cluster(tmp_path_factory.mktemp("strict"))
+
+    def start(rules):
+        made.manage("up", "--rules", rules)
+        return made
+
+    yield start
+    made.manage("down")

@@ -7,12 +7,15 @@ packages are links into a mount of this Python's, with all that is optional left
 import json
 import os
 import re
+import shlex
 import shutil
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 import pytest
+import tomllib
 
 from helpers import (
     EXACT_LINE,
@@ -27,7 +30,7 @@ from helpers import (
     train,
     wait_until,
 )
-from practice import TWO_NODES, write_site
+from practice import SUBMIT, TWO_NODES, write_site
 from suites import slow
 
 PACKAGES = Path(sysconfig.get_path("purelib"))
@@ -151,6 +154,111 @@ def test_another_chapter_saves_and_requeues_inside(runtime, cluster, tmp_path):
     assert job.wait().show()["Restarts"] == "1"
     (out,) = (tmp_path / "runs").glob("05_fsdp-*")
     assert distance(Result(out), train(2, tmp_path / "whole", *EXACT_LINE, "--steps", 60)) < 1e-9
+
+
+@on_cluster
+@pytest.mark.slow
+@pytest.mark.parametrize("runtime", ["apptainer"], indirect=True)
+def test_chapter_06_under_a_sites_rules(runtime, strict, jobs, reference, tmp_path):
+    cluster = strict("no-mem,cores-per-gpu,export-none")
+    rules = [
+        "LADDER_MEMORY_REQUEST=none",
+        "LADDER_CPUS_PER_GPU=16",
+        "export LADDER_DEVICE=cpu OMP_NUM_THREADS=1",
+    ]
+    path = f"export PATH=$PATH:{Path(program('apptainer')).parent}"
+    site = write_site(tmp_path, *rules, path, *runtime.site.read_text().splitlines()[:-1])
+    flags = [*jobs["images"], "--log-every", 1, "--out", tmp_path / "run"]
+    assert "Inside /" in cluster.submit(runtime.job_file, *flags, site=site, by=SUBMIT).wait().log
+    assert distance(Result(tmp_path / "run"), reference("images")) < 1e-9
+
+
+@on_cluster
+@pytest.mark.parametrize("runtime", ["apptainer"], indirect=True)
+def test_the_doctor_inside_the_image(runtime, cluster, pictures):
+    words = [*TWO_NODES, "slurm/doctor.sbatch", "--container", "--data", pictures]
+    log = cluster.submit(*words, site=runtime.site, by=SUBMIT).wait().log
+    assert "ok    image" in log and "Inside /" in log and "bus bandwidth" in log
+
+
+SITE_VARIABLES = [
+    "FI_A",
+    "CXI_A",
+    "UCX_A",
+    "MIOPEN_A",
+    "HSA_A",
+    "ROCR_A",
+    "PYTORCH_A",
+    "NCCL_A",
+    "MY_A",
+]
+
+
+def as_a_task(tmp_path, command, env=None, before=()):
+    """Run a line of bash after container.sh, with stand-ins for the runtimes that print a call."""
+    (tmp_path / "bin").mkdir(exist_ok=True)
+    for name in "apptainer", "enroot":
+        (tmp_path / "bin" / name).write_text('#!/bin/sh\necho "$*" >&2; env >&2\n')
+        (tmp_path / "bin" / name).chmod(0o755)
+    job = {
+        **dict.fromkeys([*SITE_VARIABLES, "OTHER_A"], "set"),
+        "LADDER_CONTAINER_VARIABLES": "MY_*, SITE_",
+        "LADDER_IMAGE": tmp_path,
+        "LADDER_NODE_DIR": tmp_path,
+        "LADDER_JOB_DIR": tmp_path / "job",
+        "LADDER_ROOT": ROOT,
+        "PATH": f"{tmp_path}/bin:{os.environ['PATH']}",
+        **(env or {}),
+    }
+    script = f"source 06_containers/container.sh; {command}"
+    return shell(*before, "bash", "-c", script, env=job, cwd=ROOT)
+
+
+def test_the_networks_and_the_profiles_variables_go_in(tmp_path):
+    apptainer = as_a_task(tmp_path, "06_containers/in-apptainer.sh")
+    enroot = as_a_task(tmp_path, "06_containers/in-enroot.sh")
+    again = "unset OMP_NUM_THREADS; source 06_containers/container.sh; container_variables"
+    pyxis = as_a_task(tmp_path, again, {"MASTER_PORT": 1})
+    for passed in (
+        re.findall(r"^APPTAINERENV_(\w+)=", apptainer, re.M),
+        re.findall(r"--env (\w+)", enroot),
+        pyxis.strip().split(","),
+    ):
+        assert {*SITE_VARIABLES, "OMP_NUM_THREADS"} <= set(passed) and "OTHER_A" not in passed
+    assert "MASTER_PORT" in pyxis
+    assert "--env NVIDIA_VISIBLE_DEVICES" in enroot and "NVIDIA_VISIBLE_DEVICES=void" in enroot
+
+
+@on_cluster
+@pytest.mark.parametrize(("device", "option"), [("kfd", "--rocm"), ("nvidia0", "--nv")])
+def test_apptainer_is_given_the_nodes_kind_of_gpu(device, option, cluster, tmp_path):
+    """In a /dev of its own, where an empty file stands in for the GPU."""
+    command = f"mount -t tmpfs none /dev; touch /dev/{device}; 06_containers/in-apptainer.sh"
+    alone = ["unshare", "--map-root-user", "--mount"]
+    said = as_a_task(tmp_path, command, {"LADDER_DEVICE": "cuda"}, before=alone)
+    assert option in said.splitlines()[0].split()
+    assert ("APPTAINERENV_TRITON_LIBCUDA_PATH=/.singularity.d/libs" in said) == (option == "--nv")
+
+
+def test_enroot_does_not_unpack_into_memory(tmp_path):
+    if not Path("/dev/shm").is_dir():
+        missing("/dev/shm")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
+        said = as_a_task(tmp_path, "06_containers/in-enroot.sh", {"LADDER_NODE_DIR": memory})
+    assert f"ENROOT_DATA_PATH={tmp_path}/job/enroot-" in said and "is in memory" in said
+
+
+def test_a_task_starts_though_the_hosts_tmpdir_is_not_mounted(tmp_path):
+    env = {"TMPDIR": "/proc/absent", "LADDER_JOB_DIR": tmp_path}
+    assert shell(ROOT / "slurm/bin/shielded", "printenv", "TMPDIR", env=env) == "/tmp\n"
+
+
+def test_an_image_is_extended_with_the_books_version_floors():
+    wanted = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    install = re.search(r'"\$pins" (.*)', (ROOT / "06_containers/extend.sh").read_text())[1]
+    assert shlex.split(install) == wanted["llm"]
 
 
 @on_cluster

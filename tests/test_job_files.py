@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from helpers import ROOT, ladder, missing, shell
+from helpers import ROOT, missing, shell
 
 
 def tracked(*patterns):
@@ -18,7 +18,7 @@ def test_shellcheck():
     if not shutil.which("shellcheck"):
         missing("shellcheck")
     files = tracked("*.sh", "*/*.sh", "*/*/*.sh", "*/*.sbatch", "*/*/*.sbatch")
-    files += tracked("slurm/bin/*", ".ci/run")
+    files += tracked("slurm/bin/*", "slurm/submit", "slurm/draft-profile", ".ci/run")
     assert shell("shellcheck", *files, cwd=ROOT) == ""
 
 
@@ -37,11 +37,3 @@ def test_without_slurm_the_cluster_says_what_to_install(monkeypatch):
     monkeypatch.setattr(cluster, "PATH", "")
     with pytest.raises(BadInput, match="apt install slurmctld"):
         cluster.check_machine()
-
-
-def test_the_doctor_alone(pictures, tmp_path):
-    assert "FAIL" not in ladder("doctor", "--data", pictures)
-    (tmp_path / "file").touch()
-    assert "FAIL  output" in ladder(
-        "doctor", "--data", pictures, "--out", tmp_path / "file", code=1
-    )

@@ -244,7 +244,12 @@ def test_a_scaling_study_as_jobs(cluster, tmp_path):
 @pytest.mark.job_file("slurm/doctor.sbatch")
 def test_the_doctor_as_a_job(cluster, pictures):
     log = cluster.submit(*TWO_NODES, "slurm/doctor.sbatch", "--data", pictures).wait().log
-    assert "bus bandwidth" in log and "writable and shared" in log and "FAIL" not in log
+    assert (
+        "bus bandwidth" in log
+        and "ok    transport  gloo" in log
+        and "writable and shared" in log
+        and "FAIL" not in log
+    )
 
 
 def test_the_doctor_finds_unshared_output_idle_gpus_and_absent_data(cluster, tmp_path):
