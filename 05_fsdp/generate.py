@@ -1,24 +1,30 @@
-"""Complete a prompt with a run's model, before and after tuning.
+"""Answer or complete prompts with a run's model, before and after tuning.
 
 python 05_fsdp/generate.py runs/smollm2 --prompt "def is_prime(n):"
+python 05_fsdp/generate.py runs/chat --prompts questions.txt
 """
 
 import argparse
+import json
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import common
 from common.workloads.llm.model import LanguageModel
+from common.workloads.llm.prompts import Prompt, encode_prompt, read_prompts
 
 
 @common.program
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path, help="the folder of a finished llm run")
-    parser.add_argument("--prompt", default="def is_prime(n):")
+    given = parser.add_mutually_exclusive_group()
+    given.add_argument("--prompt", default="def is_prime(n):")
+    given.add_argument("--prompts", type=Path, help="a .txt or .jsonl file, with one on each line")
     parser.add_argument("--max-new-tokens", type=int, default=64)
     args = parser.parse_args()
 
@@ -27,6 +33,8 @@ def main() -> None:
         raise common.BadInput(f"{args.run} is not a finished llm run: {tuned} holds no model")
     if not args.prompt or args.max_new_tokens < 1:
         parser.error("give a prompt, and ask for one token or more")
+    prompts: list[Prompt] = read_prompts(args.prompts) if args.prompts else [args.prompt]
+
     # The run may have been on other hardware than this.
     cfg = common.read_settings(
         ["--config", str(args.run / "config.yaml"), "--device", "auto"], sharded=True
@@ -34,23 +42,34 @@ def main() -> None:
     here = common.read_settings([])
     device = common.find_world(here).device
     cfg.precision = here.precision
+
+    # A tuned model expects prompts in the form that it was trained on, such as its chat template.
+    # It ends its answer with the token that ended its training records.
+    summary = json.loads((args.run / "summary.json").read_text())
     tokenizer = AutoTokenizer.from_pretrained(tuned)
-    inputs = tokenizer(args.prompt, return_tensors="pt", return_token_type_ids=False).to(device)
+    prompt_format = summary.get("prompt_format", "plain")
+    encoded = [encode_prompt(prompt, prompt_format, tokenizer) for prompt in prompts]
+    source = LanguageModel(cfg.model)
+    source.add_stop_tokens(summary.get("stop_tokens", [tokenizer.eos_token_id]))
 
     def show(title: str, model: Any) -> None:
-        tokens = (
-            model.to(device)
-            .eval()
-            .generate(
-                **inputs,
+        print(f"\n--- {title} ---")
+        model.to(device).eval()
+        for prompt_tokens in encoded:
+            inputs = torch.tensor([prompt_tokens], device=device)
+            tokens = model.generate(
+                input_ids=inputs,
+                attention_mask=torch.ones_like(inputs),
                 max_new_tokens=args.max_new_tokens,
                 do_sample=False,  # always the likeliest token, so any difference is the tuning's
+                eos_token_id=source.stop_tokens,
                 pad_token_id=tokenizer.eos_token_id,
-            )
-        )
-        print(f"\n--- {title} ---\n{tokenizer.decode(tokens[0], skip_special_tokens=True)}")
+            )[0].tolist()
+            print(tokenizer.decode(tokens, skip_special_tokens=True))
+            stopped = tokens[-1] in source.stop_tokens
+            print("[stopped]\n" if stopped else "[cut off at --max-new-tokens]\n")
 
-    model = LanguageModel(cfg.model).untuned(cfg)
+    model = source.untuned(cfg)
     show("before", model)
     if cfg.lora_rank:  # an adapter is a few MB, laid over the weights that it was trained on
         show("after", PeftModel.from_pretrained(model, tuned))

@@ -14,7 +14,7 @@ import torch
 from common import Settings, recompute_activations
 from common.layers import repeated_blocks
 from common.torch_compat import FakeTensorMode, TorchDispatchMode, tree_leaves, weights_replaced
-from common.workloads.llm.model import build_model
+from common.workloads.llm.architecture import build_model
 from common.workloads.llm.weights import weights_on_meta
 from common.workloads.llm.workload import next_token_loss
 
@@ -61,9 +61,14 @@ class PeakBytes(TorchDispatchMode):
         self.now -= size
 
 
-def trace(config: Any, cfg: Settings, layers: int, *, sharded: bool) -> int:
+def shortened(config: Any, layers: int) -> Any:
     config = copy.deepcopy(config)
     config.num_hidden_layers = layers
+    return config
+
+
+def trace(config: Any, cfg: Settings, *, sharded: bool) -> int:
+    """The most bytes that a forward and backward pass holds at once."""
     with weights_on_meta():
         model = build_model(config, cfg)
     if cfg.activation_checkpointing:
@@ -97,10 +102,19 @@ class Estimate:
         with weights_on_meta():
             model = build_model(config, cfg)
         blocks = repeated_blocks(model)
-        self.weights, self.block, self.layers = Sizes.of(model), Sizes.of(blocks[0]), len(blocks)
-        # Each layer adds as much as the last, so two short models tell what a long one needs.
-        two, three = (trace(config, cfg, layers, sharded=sharded) for layers in (2, 3))
-        self.activations = two + (three - two) * (self.layers - 2)
+        sizes = [Sizes.of(block) for block in blocks]
+        self.weights = Sizes.of(model)
+        self.block = max(sizes, key=lambda size: size.total)
+        self.root = Sizes(  # what is in no block, such as the embeddings
+            self.weights.trained - sum(size.trained for size in sizes),
+            self.weights.frozen - sum(size.frozen for size in sizes),
+        )
+        if len(set(sizes)) == 1 and len(blocks) == getattr(config, "num_hidden_layers", None):
+            # Each layer adds as much as the last, so two short models tell what a long one needs.
+            two, three = (trace(shortened(config, n), cfg, sharded=sharded) for n in (2, 3))
+            self.activations = two + (three - two) * (len(blocks) - 2)
+        else:
+            self.activations = trace(config, cfg, sharded=sharded)
 
     def state(self, gpus: int) -> int:
         """A trained weight comes with a gradient and AdamW's two averages."""
@@ -114,8 +128,8 @@ class Estimate:
         wide, narrow = self.cfg.weight_dtype.itemsize, self.cfg.compute_dtype.itemsize
         if not self.sharded:
             return wide * self.weights.trained  # DDP's buckets, beside gradients that accumulate
-        gathered = self.weights.total - (self.layers - 2) * self.block.total
-        gradients = self.weights.trained - (self.layers - 1) * self.block.trained
+        gathered = self.root.total + 2 * self.block.total
+        gradients = self.root.trained + self.block.trained
         return narrow * (gathered + gradients) + wide * self.block.trained
 
     def total(self, gpus: int) -> int:
@@ -124,12 +138,12 @@ class Estimate:
     def _last_reduction(self) -> int:
         """The activations have gone by the time that FSDP reduces the embeddings' gradients."""
         wide, narrow = self.cfg.weight_dtype.itemsize, self.cfg.compute_dtype.itemsize
-        root = self.weights.trained - self.layers * self.block.trained
-        return (narrow + 2 * wide) * root if self.sharded else 0
+        return (narrow + 2 * wide) * self.root.trained if self.sharded else 0
 
     def checkpoint(self) -> int:
         return 3 * self.cfg.weight_dtype.itemsize * self.weights.trained
 
     def host(self, gpus: int) -> int:
-        """On one node: a rank's Python and CUDA take about 3 GB, and saving stages its share."""
-        return gpus * 3 * 10**9 + self.checkpoint()
+        """On one node. A rank's Python and CUDA take about 3 GB. At the start the node holds one
+        copy of the weight files, taken to be in 16 bits. Later, each save stages a checkpoint."""
+        return gpus * 3 * 10**9 + max(2 * self.weights.total, self.checkpoint())

@@ -108,7 +108,7 @@ def describe(plan: dict[str, Any]) -> str:
         else f"No {name} set-up fits: lower --seq-len or --micro-batch-size."
         for name, s in plan["smallest"].items()
     ]
-    notes = "Host memory is a rough allowance for a node. Leave disk for three checkpoints."
+    notes = "Host memory is a rough allowance per node. Leave disk for three checkpoints."
     return "\n".join([heading.format(**plan), "", as_text(rows), "", *smallest, notes])
 
 
@@ -127,7 +127,10 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
             parser.error(f"--{name.replace('_', '-')} must be above zero, and below 2**24")
     try:
         plan = make_plan(args)
-    except ValueError as error:
-        raise BadInput(str(error)) from None
+    except (RuntimeError, TypeError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise BadInput(
+            f"cannot follow a pass through {args.model} without its weights: {cause}"
+        ) from None
     print(json.dumps(plan, indent=2) if args.json else describe(plan))
     return 0

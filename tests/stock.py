@@ -33,3 +33,24 @@ def held_out_loss(model, tokenizer_folder, path, seq_len=4096):
             total += model(ids[:, window], labels=labels[:, window]).loss.item() * targets
             count += targets
     return total / count
+
+
+@torch.no_grad()
+def held_out_chat_loss(folder, path):
+    """For conversations of one question and one answer, which ends at EOS."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, local_files_only=True)
+    tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True)
+    total, count = 0.0, 0
+    for record in map(json.loads, path.read_text().splitlines()):
+        messages = record["messages"]
+        whole = tokenizer.apply_chat_template(messages, return_dict=False)
+        prompt = tokenizer.apply_chat_template(
+            messages[:-1], add_generation_prompt=True, return_dict=False
+        )
+        ids = torch.tensor([whole[: whole.index(tokenizer.eos_token_id, len(prompt)) + 1]])
+        labels = ids.clone()
+        labels[:, : len(prompt)] = -100
+        targets = ids.shape[1] - len(prompt)
+        total += model(ids, labels=labels).loss.item() * targets
+        count += targets
+    return total / count

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from common import BadInput
 from common.workloads.llm import cross_entropy
 
-from helpers import ROOT, Job, distance, make_workload, train, write_records
+from helpers import ROOT, Job, distance, ladder, make_workload, train, write_records
 from stock import held_out_loss, load_tuned
 
 
@@ -170,3 +170,18 @@ def test_the_sliced_loss_and_its_gradient_are_torchs(dtype, monkeypatch):
     theirs = F.cross_entropy((weights * 2).to(wide).mT, targets, reduction="sum")
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(x / 3, weights) for x in (ours, theirs)))
+
+
+@pytest.mark.parametrize("merge", [[], ["--merge"]], ids=["adapter", "merged"])
+def test_an_unfinished_toy_exports_without_its_data(merge, texts, tmp_path):
+    data = shutil.copytree(texts, tmp_path / "data")
+    job = ["--workload", "llm", "--data", data, "--seq-len", 48, "--lora-rank", 2, "--lr", 1e-2]
+    run = train(2, tmp_path / "run", *job, "--eval-every", 3, "--stop-after", 3)
+    shutil.rmtree(data)
+    ladder("export", run.out, "--out", tmp_path / "model", *merge, env={"HF_HUB_OFFLINE": 1})
+    assert (tmp_path / "model" / "adapter_config.json").exists() != bool(merge)
+    loss = held_out_loss(load_tuned(tmp_path), tmp_path / "model", texts / "val.jsonl")
+    assert run.values("val_loss") == pytest.approx([loss], abs=1e-5)
+
+    output = ladder("evaluate", run.out, "--data", texts / "val.jsonl", "--json")
+    assert json.loads(output[output.rindex("{") :])["val_loss"] == pytest.approx(loss, abs=1e-5)

@@ -200,6 +200,9 @@ def test_long_prompts_are_dropped_long_answers_cut_and_long_texts_split(tmp_path
         "val_samples": 1,
         "dropped_samples": 1,
         "cut_samples": 1,
+        "packing": "mask",
+        "prompt_format": "plain",
+        "stop_tokens": [257],
     }
     with pytest.raises(BadInput, match="longer than --seq-len 8: raise it"):
         trained_text(records[:1], tmp_path, 8)

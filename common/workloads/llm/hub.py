@@ -17,6 +17,7 @@ ALLOWED_FILES = [
     "merges.txt",
     "*.jinja",
 ]  # no pickles, no code
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # any one will do
 
 
 def find_model(name: str) -> Path:
@@ -76,6 +77,6 @@ def weight_files(folder: Path) -> list[Path]:
 def _missing(folder: Path) -> str:
     needed = [folder / "config.json", *weight_files(folder)]
     absent = [path.name for path in needed if not path.is_file()]
-    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model")):
+    if not any((folder / name).is_file() for name in TOKENIZER_FILES):
         absent.append("tokenizer.json")
     return ", ".join(absent)

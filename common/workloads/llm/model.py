@@ -1,8 +1,7 @@
 """A causal language model from transformers: built, filled and exported, in full or with LoRA."""
 
 import copy
-import shutil
-import zlib
+import json
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,8 @@ from common.errors import BadInput, require
 from common.runtime.files import digest, sampled_sha256
 from common.runtime.shards import full_tensor, stored_buffers
 from common.settings import Settings
-from common.workloads.llm import hub, weights
+from common.workloads.llm import architecture, hub, pretrained, weights
+from common.workloads.llm.architecture import name_without_lora
 
 TOY_LLAMA = "toy-llama"
 
@@ -28,17 +28,30 @@ class LanguageModel:
 
         self.folder = None if name == TOY_LLAMA else hub.find_model(name)
         self.name = str(self.folder) if self.folder and Path(name).is_dir() else name
+        self.generation: dict[str, Any] = {}  # the contents of generation_config.json
+        # On a rank that read the files: an empty model that remembers how they were renamed.
+        self._as_loaded: Any = None
         if self.folder is None:
             self.config, self.tokenizer = toy_llama.config(), toy_llama.tokenizer()
-            return
-        try:
-            self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
-            self.tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise BadInput(
-                f"cannot read --model {name}: {str(error).splitlines()[0]} (Only architectures "
-                "built into transformers are supported: a model's own code is never run.)"
-            ) from None
+            self.tokenizer.chat_template = toy_llama.CHAT_TEMPLATE
+        else:
+            try:
+                self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+                self.tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+                if (path := self.folder / "generation_config.json").is_file():
+                    self.generation = json.loads(path.read_bytes())
+            except (OSError, ValueError) as error:
+                raise BadInput(
+                    f"cannot read --model {name}: {str(error).splitlines()[0]} (Only architectures "
+                    "built into transformers are supported: a model's own code is never run.)"
+                ) from None
+        stops = self.generation.get("eos_token_id", getattr(self.text_config, "eos_token_id", None))
+        self.stop_tokens: list[int] = [stops] if isinstance(stops, int) else list(stops or [])
+
+    @property
+    def text_config(self) -> Any:
+        """A model that also takes images keeps its language model's settings one level down."""
+        return self.config.get_text_config()
 
     def fingerprint(self) -> str:
         if self.folder is None:
@@ -46,111 +59,131 @@ class LanguageModel:
         files = [self.folder / "config.json", *hub.weight_files(self.folder)]
         return digest(sampled_sha256(path) for path in files)
 
+    def check_trainable(self) -> None:
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+        if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise BadInput(
+                f"{self.name} is a {self.config.model_type} model, which transformers does not "
+                "offer as a causal language model. Choose one that predicts the next token."
+            )
+        for config in self.config, self.text_config:
+            if quantization := getattr(config, "quantization_config", None):
+                method = quantization.get("quant_method", "bitsandbytes")
+                raise BadInput(
+                    f"{self.name} is stored with {method} quantization, which cannot be trained "
+                    "here. Use the model's bf16 or fp16 version."
+                )
+
     def check_length(self, seq_len: int) -> None:
-        # The packing mask replaces the model's own, so it must not reach past a sliding window.
-        names = ("max_position_embeddings", "sliding_window")
-        longest = min(getattr(self.config, name, None) or seq_len for name in names)
-        if seq_len > longest:
+        longest = getattr(self.text_config, "max_position_embeddings", None) or 0
+        if 0 < longest < seq_len:
             raise BadInput(f"{self.name} attends over {longest} tokens: lower --seq-len to that")
+
+    def check_lora_targets(self, cfg: Settings) -> None:
+        """Building the model shows a wrong name, and on `meta` it costs no memory."""
+        with weights.weights_on_meta():
+            architecture.build_model(self.config, cfg)
+
+    def untie_own_head(self) -> bool:
+        """Correct a config that calls the head tied, if the files say otherwise."""
+        if not self.folder or not pretrained.has_own_head(
+            self.folder, self.config, self.fingerprint()
+        ):
+            return False
+        self.config.tie_word_embeddings = self.text_config.tie_word_embeddings = False
+        return True
+
+    def add_stop_tokens(self, tokens: list[int]) -> None:
+        """The exported model must stop at the tokens that ended its training records."""
+        self.stop_tokens = list(dict.fromkeys(self.stop_tokens + tokens))
 
     def build(self, cfg: Settings) -> nn.Module:
         with weights.weights_on_meta() if self.folder else nullcontext():
-            return build_model(self.config, cfg)
+            return architecture.build_model(self.config, cfg)
 
     def untuned(self, cfg: Settings) -> Any:
         """The model that a run started from, whole and without adapters."""
-        from transformers import AutoModelForCausalLM
-
         if self.folder:
-            return AutoModelForCausalLM.from_pretrained(self.folder, dtype=cfg.compute_dtype)
+            return pretrained.load_model(self.folder, self.config, cfg.compute_dtype)
         torch.manual_seed(cfg.seed)
-        return _base(self.config).to(cfg.compute_dtype)
+        return architecture.from_config(self.config).to(cfg.compute_dtype)
 
     def fill(self, model: Any, cfg: Settings, device: torch.device) -> None:
-        if self.folder is None:
+        folder = self.folder
+        if folder is None:
             if not cfg.cpu_offload:
                 model.to(device)
             return
-        stored = weights.StoredWeights(self.folder, model.base_model_prefix)
-
-        def read(name: str, shape: torch.Size) -> torch.Tensor:
-            if ".lora_" in name:
-                return _first_lora_weight(name, shape, cfg.seed)
-            return stored.read(_name_without_lora(name), shape)
-
         weights.allocate(model, torch.device("cpu") if cfg.cpu_offload else device, device)
-        weights.stream_in(model, read)
+        from_files = {}
+        for name, tensor in _tensors(model).items():
+            if ".lora_" in name:
+                first = architecture.first_lora_weight(name, tensor.shape, cfg.seed)
+                weights.keep_slice(tensor, first)
+            else:
+                from_files[name_without_lora(name)] = tensor
+
+        def load() -> dict[str, torch.Tensor]:
+            values, self._as_loaded = pretrained.load_weights(folder, self.config)
+            return values
+
+        weights.stream_in(from_files, load)
 
     def export(self, model: Any, cfg: Settings, folder: Path, *, write: bool) -> None:
         """A model, or a LoRA adapter, that stock `from_pretrained` loads."""
-        state = model.state_dict()
-        trained = {n: state[n] for n, weight in model.named_parameters() if weight.requires_grad}
+        state = model.state_dict()  # the shards, even if FSDP has some weights gathered just now
+        tensors = {name: state[name] for name in _tensors(model)}
         if not cfg.lora_rank:
-            self._save_base(trained | stored_buffers(model), folder, write=write)
+            self.save_whole(model, tensors, folder, write=write)
             return
+        trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
+        adapter = {name: full_tensor(tensors.pop(name)) for name in trained}
         base = self.name
         if self.folder is None:  # no file holds the toy's random weights, so they go along
-            frozen = {
-                _name_without_lora(n): tensor for n, tensor in state.items() if n not in trained
-            }
-            self._save_base(frozen, folder / "base", write=write)
-            base = str(Path(cfg.out, "model", "base").resolve())
-        adapter = {name: full_tensor(tensor) for name, tensor in trained.items()}
+            frozen = {name_without_lora(name): tensor for name, tensor in tensors.items()}
+            self.save_whole(model.get_base_model(), frozen, folder / "base", write=write)
+            base = str(_final_place(folder).resolve() / "base")
         if write:
             model.peft_config["default"].base_model_name_or_path = base
             model.save_pretrained(folder, state_dict=adapter, save_embedding_layers=False)
-            self.tokenizer.save_pretrained(folder)
+            self._save_tokenizer_and_stops(folder)
 
-    def _save_base(self, tensors: dict[str, torch.Tensor], folder: Path, *, write: bool) -> None:
+    def export_merged(self, model: Any, folder: Path) -> None:
+        """Add each adapter's product to its layer's weight, in place, and save the plain model."""
+        merged = model.merge_and_unload()
+        self.save_whole(merged, _tensors(merged), folder, write=True)
+
+    def save_whole(
+        self, model: Any, tensors: dict[str, torch.Tensor], folder: Path, *, write: bool
+    ) -> None:
         if write:
-            self.config.dtype = next(iter(tensors.values())).dtype
-            self.config.save_pretrained(folder)
-            self.tokenizer.save_pretrained(folder)
-            if self.folder and (stops := self.folder / "generation_config.json").is_file():
-                shutil.copyfile(stops, folder / stops.name)
-        weights.save_safetensors(tensors, folder, write=write)
+            config = copy.deepcopy(model.config)
+            config.architectures = [_architecture_name(model)]
+            config.dtype = next(iter(tensors.values())).dtype
+            config.save_pretrained(folder)
+            self._save_tokenizer_and_stops(folder)
+        weights.save_safetensors(self._as_loaded or model, tensors, folder, write=write)
+
+    def _save_tokenizer_and_stops(self, folder: Path) -> None:
+        self.tokenizer.save_pretrained(folder)
+        generation = {"bos_token_id": self.tokenizer.bos_token_id} | self.generation
+        generation.pop("_from_model_config", None)  # config.json's stop token must not win
+        generation["eos_token_id"] = self.stop_tokens
+        (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
 
 
-def build_model(config: Any, cfg: Settings) -> nn.Module:
-    model = _base(config)
-    if cfg.lora_rank:
-        model = _add_lora(model, cfg.lora_rank)
-    # Frozen weights take no updates to round away, so they can be kept in 16 bits.
-    for weight in model.parameters():
-        weight.data = weight.to(cfg.weight_dtype if weight.requires_grad else cfg.compute_dtype)
-    return model
+def _tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """All that belongs in a model's files. Tied weights stand once."""
+    return dict(model.named_parameters()) | stored_buffers(model)
 
 
-def _base(config: Any) -> Any:
-    from transformers import AutoModelForCausalLM
-
-    try:
-        return AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), dtype=torch.float32, attn_implementation="sdpa"
-        )
-    except ValueError as error:
-        raise BadInput(f"cannot train this model: {str(error).splitlines()[0]}") from None
+def _architecture_name(model: nn.Module) -> str:
+    return type(model).__name__.removeprefix("FSDP")  # fully_shard renames the class
 
 
-def _add_lora(model: nn.Module, rank: int) -> nn.Module:
-    require("peft", "--lora-rank")
-    from peft import LoraConfig, get_peft_model
-
-    lora = LoraConfig(
-        task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
-    )
-    return get_peft_model(model, lora)
-
-
-def _name_without_lora(name: str) -> str:
-    return name.removeprefix("base_model.model.").replace(".base_layer.", ".")
-
-
-def _first_lora_weight(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
-    """B is zero, so tuning starts from the pretrained model. A is drawn whole, from the seed and
-    its name: drawn shard by shard, it would depend on the number of ranks."""
-    if ".lora_B." in name:
-        return torch.zeros(shape)
-    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-    bound = shape[1] ** -0.5
-    return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+def _final_place(folder: Path) -> Path:
+    """An export is written into .NAME.partial, and renamed to NAME once it is whole."""
+    if folder.suffix != ".partial":
+        return folder
+    return folder.with_name(folder.stem.removeprefix("."))

@@ -1,19 +1,31 @@
-"""Reading text records from .jsonl, .json, .csv, .parquet and .txt files."""
+"""Turning a file's rows into records: a text, a prompt with its answer, or a conversation."""
 
-import csv
 import json
-from collections.abc import Callable, Iterator
-from itertools import chain
+import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common.errors import BadInput, Problems, require
-from common.runtime.text_file import MAX_RECORD, NOT_TEXT, read_lines, read_text
+from common.errors import BadInput, Problems
+from common.runtime.text_file import MAX_RECORD, NOT_TEXT
+from common.workloads.llm.columns import ACCEPTED, Columns, UnknownColumns
+from common.workloads.llm.formats import READERS, Header, Number, format_of, parse_json
 
-MAX_JSON = 256 << 20  # characters: an array is parsed whole, where the other formats stream
-KEYS = "`text`; `prompt` + `completion`; or `instruction` + `output`, with an optional `input`"
+INSTRUCTION = "### Instruction:\n"
+SPEAKERS = {  # the names in OpenAI's format and in ShareGPT's, and the role that templates expect
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "model": "assistant",
+    "bot": "assistant",
+    "tool": "tool",
+}
 
-Rows = Iterator[tuple[str, Any]]  # where in the file, and what stands there or what went wrong
+Message = dict[str, Any]
 
 
 class Record(NamedTuple):
@@ -21,139 +33,154 @@ class Record(NamedTuple):
     text: str
 
 
-def read_records(path: Path, problems: Problems) -> Iterator[Record]:
-    try:
-        for where, row in READERS[path.suffix.lower()](path):
+class Chat(NamedTuple):
+    messages: list[Message]
+    answers: list[int]  # which of the messages the model is trained to write
+    tools: list[Any] | None = None
+
+    @property
+    def prompt(self) -> str:
+        return ""
+
+    @property
+    def text(self) -> str:
+        """What was said, without any template."""
+        return "\n".join(message["content"] for message in self.messages)
+
+
+class RecordReader:
+    def __init__(self, columns: str = "") -> None:
+        self.columns = Columns(columns)
+        self.corrections: set[str] = set()
+
+    def read(self, path: Path, problems: Problems) -> Iterator[tuple[str, Record | Chat]]:
+        """Each record with its place. If the very first has unknown columns, all will: stop."""
+        for place, row in _rows(path, problems):
+            where = f"{path}, {place}"
             try:
-                yield _as_record(row)
+                if isinstance(row, Header):
+                    self.columns.select(dict.fromkeys(row, ""))
+                else:
+                    yield where, self._record(row)
+            except UnknownColumns as error:
+                if isinstance(row, Header):
+                    raise BadInput(
+                        f"{where}: the first line must name the columns: {error}"
+                    ) from None
+                if not self.columns.used:
+                    raise BadInput(f"{where}: {error}") from None
+                problems.add(where, error)
             except ValueError as error:
-                problems.add(f"{path}, {where}", error)
-    except BadInput as error:
-        problems.add("unreadable", error)
+                problems.add(where, error)
+
+    def _record(self, row: Any) -> Record | Chat:
+        if isinstance(row, ValueError):
+            raise row
+        if not isinstance(row, dict):
+            raise ValueError(f"expected an object with the keys {ACCEPTED}")
+        values = self.columns.select(row)
+        record: Record | Chat
+        if "messages" in values:
+            record = as_chat(values)
+        elif isinstance(values.get("prompt"), list):  # both columns hold messages
+            context = _list_of("prompt", values["prompt"])
+            chat = as_chat({"messages": context + _list_of("completion", values["completion"])})
+            record = chat._replace(answers=[n for n in chat.answers if n >= len(context)])
+        else:
+            record = self._plain(values)
+        if len(record.prompt) + len(record.text) > MAX_RECORD:
+            raise ValueError(f"over the limit of {MAX_RECORD} characters")
+        return record
+
+    def _plain(self, values: dict[str, Any]) -> Record:
+        texts = {}
+        for role, value in values.items():
+            texts[role] = "" if role == "input" and _is_missing(value) else as_text(role, value)
+            if isinstance(value, float) and texts[role] != str(value):
+                self.corrections.add("Numbers are now read as they were typed, and NaN as missing.")
+        if "instruction" in texts:
+            prompt = instruction_prompt(texts["instruction"], texts.get("input", ""))
+            return Record(prompt, texts["output"])
+        if "prompt" in texts:
+            return Record(texts["prompt"], texts["completion"])
+        return Record("", texts["text"])
+
+
+def read_records(path: Path, problems: Problems) -> Iterator[Record | Chat]:
+    return (record for _, record in RecordReader().read(path, problems))
 
 
 def instruction_prompt(instruction: str, given: str = "") -> str:
     middle = f"### Input:\n{given}\n\n" if given else ""
-    return f"### Instruction:\n{instruction}\n\n{middle}### Response:\n"
+    return f"{INSTRUCTION}{instruction}\n\n{middle}### Response:\n"
 
 
-def _as_record(row: Any) -> Record:
-    if isinstance(row, ValueError):
-        raise row
-    if not isinstance(row, dict):
-        raise ValueError(f"expected an object with the keys {KEYS}")
-    named = {key.strip().lower(): value for key, value in row.items()}
-    if len(named) < len(row):
-        raise ValueError(f"two of the keys {list(row)} differ only in case or spaces")
-
-    def field(name: str) -> str:
-        value = named[name]
-        if isinstance(value, bool) or not isinstance(value, str | int | float):
-            raise ValueError(f"`{name}` must be text, not {json.dumps(value, default=str)[:40]}")
-        if NOT_TEXT.search(str(value).replace("\0", "")):
-            raise ValueError(f"`{name}` holds half of a Unicode surrogate pair")
-        return str(value)
-
-    if "instruction" in named and "output" in named:
-        given = "" if named.get("input") is None else field("input")
-        record = Record(instruction_prompt(field("instruction"), given), field("output"))
-    elif "prompt" in named and "completion" in named:
-        record = Record(field("prompt"), field("completion"))
-    elif "text" in named:
-        record = Record("", field("text"))
-    else:
-        raise ValueError(f"found the keys {list(row)}; accepted are {KEYS}")
-    if len(record.prompt) + len(record.text) > MAX_RECORD:
-        raise ValueError(f"over the limit of {MAX_RECORD} characters")
-    return record
-
-
-def _parse_json(text: str) -> Any:
+def _rows(path: Path, problems: Problems) -> Iterator[tuple[str, Any]]:
     try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        line = f"line {error.lineno}, " if error.lineno > 1 else ""
-        return ValueError(f"not valid JSON: {error.msg} ({line}column {error.colno})")
-    except (RecursionError, ValueError):
-        return ValueError("JSON that is nested too deeply, or has too long a number")
+        yield from READERS[format_of(path)](path)
+    except BadInput as error:
+        problems.add("unreadable", error)
 
 
-def _jsonl(path: Path) -> Rows:
-    for number, line in enumerate(read_lines(path), start=1):
-        if line := line.lstrip("\ufeff").strip():  # joined files keep their byte-order marks
-            yield f"line {number}", _parse_json(line)
+def _is_missing(value: Any) -> bool:
+    """pandas writes NaN where a value is missing."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def _json(path: Path) -> Rows:
-    first = next((line for line in read_lines(path, MAX_JSON) if line.strip()), "")
-    if first.lstrip().startswith("{") and isinstance(_parse_json(first), dict):
-        yield from _jsonl(path)  # often saved under this suffix
-        return
-    rows = _parse_json(read_text(path, MAX_JSON))
-    for number, row in enumerate(rows if isinstance(rows, list) else [rows], start=1):
-        yield f"record {number}", row
+def as_text(name: str, value: Any) -> str:
+    if _is_missing(value):
+        raise ValueError(f"`{name}` must be text, but is missing (null or NaN)")
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise ValueError(f"`{name}` must be text, not {json.dumps(value, default=str)[:40]}")
+    text = value.typed if isinstance(value, Number) else str(value)
+    if NOT_TEXT.search(text.replace("\0", "")):
+        raise ValueError(f"`{name}` holds half of a Unicode surrogate pair")
+    return text
 
 
-def _csv(path: Path) -> Rows:
-    csv.field_size_limit(MAX_RECORD)
-    lines, skipped = read_lines(path), 0
-    for first in lines:
-        if first.strip(" ,;\t\n") and not first.lower().startswith("sep="):  # Excel's hint
-            break
-        skipped += 1
-    else:
-        return
-    delimiter = max(",;\t|", key=first.count)
-    typed = f"{delimiter} " in first  # as by hand. Otherwise a space that begins a text is meant.
-    table = csv.reader(
-        chain([first], lines), delimiter=delimiter, skipinitialspace=typed, strict=True
-    )
-    try:
-        header = next(table)
-        names = [name for name in header if name.strip()]
-        if len(set(names)) < len(names):
-            raise csv.Error(f"the header {header} names a column twice")
-        try:
-            _as_record(dict.fromkeys(names, ""))
-        except ValueError as error:
-            raise csv.Error(f"the first line must name the columns: {error}") from None
-        for cells in table:
-            if not any(cell.strip() for cell in cells):
-                continue
-            row: Any = {name: cell for name, cell in zip(header, cells) if name.strip()}
-            if any(name.strip() for name in header[len(cells) :]) or any(cells[len(header) :]):
-                row = ValueError(
-                    f"{len(cells)} cells under {len(header)} columns. Quote text that holds "
-                    f"{delimiter!r} or a line break"
-                )
-            yield f"line {skipped + table.line_num}", row
-    except csv.Error as error:
-        yield f"line {skipped + table.line_num}", ValueError(f"not valid CSV: {error}")
+def _list_of(name: str, value: Any) -> list[dict[str, Any]]:
+    if isinstance(value, str):  # a cell of a table can hold a list only as JSON
+        value = parse_json(value)
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        example = ', such as {"role": "user", "content": "Hi"}' if name != "tools" else ""
+        raise ValueError(f"`{name}` must be a JSON list of objects{example}")
+    return value
 
 
-def _parquet(path: Path) -> Rows:
-    require("pyarrow", f"reading {path.name}")
-    from pyarrow import ArrowException, parquet
+def as_chat(values: dict[str, Any]) -> Chat:
+    given = {role: value for role, value in values.items() if value and not _is_missing(value)}
+    messages = [_message(turn) for turn in _list_of("messages", values["messages"])]
+    if "system" in given:
+        system = {"role": "system", "content": as_text("system", given["system"])}
+        if messages and messages[0]["role"] == "system" and messages[0] != system:
+            raise ValueError("both `system` and the first message give a system prompt: keep one")
+        if system not in messages:
+            messages.insert(0, system)
+    answers = [
+        number
+        for number, message in enumerate(messages)
+        if message["role"] == "assistant"
+        and message.get("weight") != 0  # OpenAI's way to leave a turn out of the loss
+        and (message["content"].strip() or message.get("tool_calls"))
+    ]
+    return Chat(messages, answers, _list_of("tools", given["tools"]) if "tools" in given else None)
 
-    try:
-        batches = parquet.ParquetFile(path).iter_batches(batch_size=256)
-        rows = chain.from_iterable(batch.to_pylist() for batch in batches)
-        for number, row in enumerate(rows, start=1):
-            yield f"row {number}", row
-    except (ArrowException, OSError) as error:
-        raise BadInput(f"{path}: {error}") from None
 
-
-def _txt(path: Path) -> Rows:
-    for number, line in enumerate(read_lines(path), start=1):
-        if line.strip():
-            yield f"line {number}", {"text": line.removesuffix("\n")}
-
-
-READERS: dict[str, Callable[[Path], Rows]] = {
-    ".jsonl": _jsonl,
-    ".json": _json,
-    ".csv": _csv,
-    ".parquet": _parquet,
-    ".txt": _txt,
-}
+def _message(turn: dict[str, Any]) -> Message:
+    # Parquet gives each message every key that any message has, filled with nulls.
+    message = {key.strip().lower(): value for key, value in turn.items() if not _is_missing(value)}
+    speaker = message.pop("from", message.get("role"))
+    content = message.pop("value", message.get("content"))
+    role = SPEAKERS.get(str(speaker).strip().lower())
+    if role is None:
+        raise ValueError(
+            f"a message's `role` or `from` is {speaker!r}: make it system, user, assistant or tool"
+        )
+    if isinstance(content, list):
+        parts = _list_of("content", content)
+        if any(part.get("type") != "text" for part in parts):
+            raise ValueError("a message holds more than text, such as an image")
+        content = "".join(as_text("text", part.get("text")) for part in parts)
+    if content is None and message.get("tool_calls"):
+        content = ""
+    return message | {"role": role, "content": as_text("content", content)}

@@ -2,95 +2,132 @@
 
 import shlex
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from common.errors import BadInput, Problems, require
 from common.runtime import cache
-from common.runtime.listing import visible_files
-from common.runtime.text_file import encoding_of, read_text
+from common.runtime.text_file import DECOMPRESSORS, read_text
+from common.workloads.llm import running_text
+from common.workloads.llm.formats import READERS, format_of
 from common.workloads.llm.hub import HUB_ID
-from common.workloads.llm.records import READERS, Record, read_records
+from common.workloads.llm.layout import HELD_OUT_NAMES, Layout, list_folder
+from common.workloads.llm.records import Chat, Record, RecordReader
 from common.workloads.llm.stdlib import write_stdlib
-from common.workloads.splitting import VAL_NAMES, hold_out
+from common.workloads.splitting import hold_out
+
+
+class Entry(NamedTuple):
+    split: str
+    where: str  # the file and the line, for messages
+    record: Record | Chat
 
 
 class TextSource:
-    def __init__(self, name: str) -> None:
-        self.name, self.path = name, Path(name).expanduser().resolve()
-        if name == "stdlib":
-            self.path = cache.prepared(name, write_stdlib)
-        elif self.path.exists():
-            self.name = str(self.path)
-        elif HUB_ID.fullmatch(name) and self.path.suffix.lower() not in READERS:
-            folder = f"datasets/{name.replace('/', '--')}"
-            self.path = cache.prepared(folder, lambda target: _download(name, target))
-        else:
-            raise BadInput(f"--data {name}: there is no such file or folder")
+    """`columns` and `txt_records` are the values of the flags of those names."""
 
-        self.ignored: list[Path] = []
-        self.val: list[Path] = []
-        self.whole_files = False  # is each file one record?
+    def __init__(self, name: str, columns: str = "", txt_records: str = "auto") -> None:
+        self.reader = RecordReader(columns)
+        self.name, self.path = _find(name)
         if self.path.is_dir():
-            self._list_folder()
-        elif self.path.suffix.lower() in READERS:
-            self.train = [self.path]
+            self.layout = list_folder(self.path, txt_records)
+        elif format_of(self.path) in READERS:
+            self.layout = Layout([self.path])
         else:
-            raise BadInput(f"--data {name} must be a folder, or end in {', '.join(READERS)}")
-
-    def _list_folder(self) -> None:
-        found = list(visible_files(self.path, self.ignored))
-        tables = [path for path in found if path.suffix.lower() in READERS]
-
-        def named(stem: str) -> list[Path]:
-            return [p for p in tables if p.parent == self.path and p.stem.lower() == stem]
-
-        if named("train"):
-            self.train = named("train")
-            self.val = next((named(stem) for stem in VAL_NAMES if named(stem)), [])
-            if len(self.train) > 1 or len(self.val) > 1:
-                names = ", ".join(path.name for path in self.train + self.val)
-                raise BadInput(f"{self.path} holds {names}: keep one file for each split")
-        elif any(path.suffix.lower() in (".jsonl", ".parquet") for path in tables):
             raise BadInput(
-                f"{self.path} holds record files, but none is named train.*. Name one file as "
-                "--data, or call them train.jsonl and val.jsonl."
+                f"--data {name} must be a folder, or end in {', '.join(READERS)}. A text file may "
+                f"be compressed, as {', '.join(DECOMPRESSORS)}."
             )
-        else:
-            self.whole_files = True
-            self.train = [path for path in found if not _is_binary(path)]
-            by_top: dict[str, list[Path]] = {}
-            for path in self.train:
-                by_top.setdefault(path.relative_to(self.path).parts[0].lower(), []).append(path)
-            if "train" in by_top and (held_out := [name for name in VAL_NAMES if name in by_top]):
-                self.train, self.val = by_top["train"], by_top[held_out[0]]
-        self.ignored += set(found) - {*self.train, *self.val}
+        self.train, self.val = self.layout.train, self.layout.val
+        if self.layout.correction:
+            self.reader.corrections.add(self.layout.correction)
 
-    def records(self, problems: Problems) -> Iterator[tuple[str, Record]]:
+        self.is_txt = not self.layout.whole_files and format_of(self.train[0]) == ".txt"
+        if columns and (self.is_txt or self.layout.whole_files):
+            raise BadInput(f"--data {name} is plain text, with no columns: leave out --columns")
+        self.is_running_text = self.is_txt and txt_records == "whole"
+        if self.is_txt and txt_records == "auto":
+            self.is_running_text = running_text.is_running_text(self.train[0])
+        if self.is_running_text:
+            self.reader.corrections.add(
+                "Running text is now kept whole. --txt-records lines reads it as before."
+            )
+
+    def records(self, problems: Problems) -> Iterator[tuple[str, Record | Chat]]:
         """Every record that can be read, with its split."""
-        if not self.val:
-            yield from hold_out(self._read(self.train, problems))
-            return
-        for split, paths in ("train", self.train), ("val", self.val):
-            yield from ((split, record) for record in self._read(paths, problems))
+        return ((entry.split, entry.record) for entry in self.entries(problems))
 
-    def _read(self, paths: list[Path], problems: Problems) -> Iterator[Record]:
+    def entries(self, problems: Problems, *, all_held_out: bool = False) -> Iterator[Entry]:
+        if all_held_out:
+            yield from (Entry("val", *item) for item in self._read(self.train + self.val, problems))
+        elif self.val:
+            for split, paths in ("train", self.train), ("val", self.val):
+                yield from (Entry(split, *item) for item in self._read(paths, problems))
+        elif self.is_running_text:
+            for where, record in self._read(self.train, problems):
+                start, end = running_text.split_off_last_tenth(record.text)
+                yield Entry("train", where, Record("", start))
+                yield Entry("val", where, Record("", end))
+        else:
+            for split, item in hold_out(self._read(self.train, problems)):
+                yield Entry(split, *item)
+
+    def _read(self, paths: list[Path], problems: Problems) -> Iterator[tuple[str, Record | Chat]]:
         for path in paths:
-            if not self.whole_files:
-                yield from read_records(path, problems)
-                continue
-            try:
-                yield Record("", read_text(path))
-            except BadInput as error:
-                problems.add("unreadable", error)
+            if self.layout.whole_files:
+                try:
+                    yield str(path), Record("", read_text(path))
+                except BadInput as error:
+                    problems.add("unreadable", error)
+            elif self.is_running_text and format_of(path) == ".txt":
+                yield from (
+                    (where, Record("", text)) for where, text in running_text.passages(path)
+                )
+            else:
+                yield from self.reader.read(path, problems)
+
+    def describe_files(self) -> str:
+        """Which of a folder's files are read. Empty for a single file."""
+        if not self.path.is_dir():
+            return ""
+        held_out = self._some(self.val) if self.val else "a tenth of those"
+        line = f"Files to train on: {self._some(self.train)}. Held out: {held_out}."
+        if ignored := self.layout.ignored:
+            line += f" Ignored {len(ignored)} hidden, binary or unused: {self._some(ignored)}."
+        return line
+
+    def describe_records(self) -> str:
+        """What was taken for a record. The columns are known only once the records are read."""
+        if self.layout.whole_files:
+            return "Each file is one record, and is read as plain text."
+        if self.is_running_text:
+            return "The text is kept whole. --txt-records lines makes each line a record."
+        if self.is_txt:
+            return "Each line is one record. --txt-records whole keeps running text whole."
+        return self.reader.columns.describe()
+
+    def _some(self, paths: list[Path]) -> str:
+        names = ", ".join(str(path.relative_to(self.path)) for path in paths[:3])
+        return f"{names} and {len(paths) - 3} more" if len(paths) > 3 else names
 
 
-def _is_binary(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            start = file.read(8192)
-        return b"\0" in start and encoding_of(start) == "utf-8-sig"
-    except OSError:
-        return False  # reading it will name the problem
+def _find(name: str) -> tuple[str, Path]:
+    """The name to write into config.yaml, and the file or folder."""
+    given = Path(name).expanduser()
+    if name == "stdlib":
+        return name, cache.prepared(name, write_stdlib, holds=["train.jsonl", "val.jsonl"])
+    if given.exists():
+        path = given.resolve()
+        if path.is_file() and format_of(path) not in READERS:
+            # Hugging Face's cache, DVC and git-annex link a name to a file that has no suffix.
+            path = given.parent.resolve() / given.name
+        return str(path), path
+    if HUB_ID.fullmatch(name) and format_of(given) not in READERS:
+        folder = f"datasets/{name.replace('/', '--')}"
+        download = partial(_download, name)
+        return name, cache.prepared(folder, download, holds=["train.parquet"])
+    raise BadInput(f"--data {name}: there is no such file or folder")
 
 
 def _download(name: str, target: Path) -> None:
@@ -109,5 +146,5 @@ def _download(name: str, target: Path) -> None:
     if "train" not in splits:
         raise BadInput(f"{name} has the splits {', '.join(splits)}, but none named train")
     splits["train"].to_parquet(target / "train.parquet")
-    if held_out := [split for split in VAL_NAMES if split in splits]:
-        splits[held_out[0]].to_parquet(target / "val.parquet")
+    if held_out := [split for split in HELD_OUT_NAMES if split in splits]:
+        splits[held_out[0]].to_parquet(target / f"{held_out[0]}.parquet")

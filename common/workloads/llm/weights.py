@@ -1,18 +1,20 @@
 """Moving weights into and out of a model that may be sharded, one tensor at a time."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from common.errors import BadInput
-from common.runtime.shards import full_tensor, stored_buffers
-from common.workloads.llm.hub import weight_files
+from common.runtime.shards import full_tensor
+from common.runtime.team import Team
 
 FILE_BYTES = 2 << 30
 
@@ -52,65 +54,102 @@ def allocate(model: nn.Module, weights_on: torch.device, buffers_on: torch.devic
         setattr(model.get_submodule(layer), attribute, value)
 
 
-class StoredWeights:
-    """Reads single tensors from a model's safetensors files."""
+@torch.no_grad()
+def stream_in(
+    tensors: dict[str, torch.Tensor], load: Callable[[], dict[str, torch.Tensor]]
+) -> None:
+    """Set each tensor to the one of its name in `load()`.
 
-    def __init__(self, folder: Path, prefix: str) -> None:
-        from safetensors import SafetensorError, safe_open
+    If they are sharded, only rank 0 loads. It broadcasts one tensor at a time, and each rank keeps
+    its own slice. So the whole job holds one copy of the model, in host memory.
+    """
+    sharded = [tensor for tensor in tensors.values() if isinstance(tensor, DTensor)]
+    values: dict[str, torch.Tensor] = {}
 
-        self.folder = folder
-        self.places: dict[str, tuple[Path, str]] = {}
-        for path in weight_files(folder):
-            try:
-                with safe_open(path, "pt") as file:
-                    for key in file.keys():  # noqa: SIM118 (not a dict)
-                        # Some models were saved without their head, and so without its prefix.
-                        self.places[key] = self.places[f"{prefix}.{key}"] = path, key
-            except SafetensorError as error:
-                raise BadInput(f"{path} is damaged ({error}). Download it again.") from None
+    def load_and_check() -> dict[str, torch.dtype]:
+        values.update(load())
+        for name, tensor in tensors.items():
+            if name not in values or values[name].shape != tensor.shape:
+                raise BadInput(f"the model's files hold no {name} of shape {list(tensor.shape)}")
+        return {name: values[name].dtype for name in tensors}
 
-    def read(self, name: str, shape: torch.Size) -> torch.Tensor:
-        from safetensors import safe_open
+    if not sharded:
+        load_and_check()
+        for name, tensor in tensors.items():
+            tensor.copy_(values.pop(name))
+        return
 
-        if name not in self.places:
-            raise BadInput(f"{self.folder} holds no weight named {name}, which its model needs")
-        path, key = self.places[name]
-        with safe_open(path, "pt") as file:  # opened anew, so that what was read is let go
-            tensor = file.get_tensor(key)
-        if tensor.shape != shape:
-            raise BadInput(f"{name} in {path} is {tensor.shape}, but config.json makes it {shape}")
-        return tensor
+    dtypes = Team().on_rank_zero(load_and_check)
+    device = sharded[0].device_mesh.device_type
+    # The largest go first, while the shards are still empty and there is most room.
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].numel()):
+        if dist.get_rank() == 0:
+            whole = values.pop(name).to(device).contiguous()
+        else:
+            whole = torch.empty(tensor.shape, dtype=dtypes[name], device=device)
+        dist.broadcast(whole, src=0)
+        keep_slice(tensor, whole)
+        del whole
 
 
 @torch.no_grad()
-def stream_in(model: nn.Module, read: Callable[[str, torch.Size], torch.Tensor]) -> None:
-    """Set each tensor to `read(name, shape)`. A sharded weight keeps only its own slice."""
-    for name, weight in (dict(model.named_parameters()) | stored_buffers(model)).items():
-        value = read(name, weight.shape)
-        if isinstance(weight, DTensor):
-            part = distribute_tensor(
-                value, weight.device_mesh, weight.placements, src_data_rank=None
-            )
-            weight.to_local().copy_(part.to_local())
-        else:
-            weight.copy_(value)
+def keep_slice(tensor: torch.Tensor, whole: torch.Tensor) -> None:
+    if isinstance(tensor, DTensor):
+        part = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
+        tensor.to_local().copy_(part.to_local())
+    else:
+        tensor.copy_(whole)
 
 
-def save_safetensors(tensors: dict[str, torch.Tensor], folder: Path, *, write: bool) -> None:
-    """Write the files that `from_pretrained` reads, gathering one file's worth at a time."""
-    from huggingface_hub import split_state_dict_into_shards_factory
+def save_safetensors(
+    model: Any, tensors: dict[str, torch.Tensor], folder: Path, *, write: bool
+) -> None:
+    """Write the files that `save_pretrained` would, but gather only one file's worth at a time."""
     from safetensors.torch import save_file
+    from transformers.core_model_loading import revert_weight_conversion
 
-    split = split_state_dict_into_shards_factory(
-        tensors,
-        get_storage_size=lambda tensor: tensor.nbytes,  # of the whole, so all ranks split alike
-        filename_pattern="model{suffix}.safetensors",
-        max_shard_size=FILE_BYTES,
-    )
-    for file, names in split.filename_to_tensors.items():
-        gathered = {name: full_tensor(tensors[name]) for name in names}
-        if write:
-            save_file(gathered, folder / file, metadata={"format": "pt"})
-    if write and split.is_sharded:
-        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+    groups = _group_into_files(tensors)
+    places: dict[str, str] = {}
+    size = 0
+    for number, names in enumerate(groups, start=1):
+        gathered = {}
+        for name in names:
+            whole = full_tensor(tensors[name])
+            if write:
+                gathered[name] = whole
+        if not write:
+            continue
+        # Undo the renaming and fusing, so that other programs read the files too.
+        stored = revert_weight_conversion(model, gathered)
+        stored = {name: _own_memory(tensor) for name, tensor in stored.items()}
+        part = f"-{number:05d}-of-{len(groups):05d}" if len(groups) > 1 else ""
+        save_file(stored, folder / f"model{part}.safetensors", metadata={"format": "pt"})
+        places |= dict.fromkeys(stored, f"model{part}.safetensors")
+        size += sum(tensor.nbytes for tensor in stored.values())
+    if write and len(groups) > 1:
+        index = {"metadata": {"total_size": size}, "weight_map": places}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _group_into_files(tensors: dict[str, torch.Tensor]) -> list[list[str]]:
+    """A numbered layer stays in one file, since several of its tensors may be stored as one."""
+    layers: dict[str, list[str]] = {}
+    for name in tensors:
+        numbered = re.match(r".*?\.\d+\.", name)
+        layers.setdefault(numbered.group() if numbered else name, []).append(name)
+    groups: list[list[str]] = []
+    room = 0
+    for names in layers.values():
+        size = sum(tensors[name].nbytes for name in names)  # of the whole, so all ranks agree
+        if not groups or size > room:
+            groups.append([])
+            room = FILE_BYTES
+        groups[-1] += names
+        room -= size
+    return groups
+
+
+def _own_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """safetensors refuses views, such as the experts that were cut from one fused tensor."""
+    is_view = tensor.nbytes != tensor.untyped_storage().nbytes()
+    return tensor.clone(memory_format=torch.contiguous_format) if is_view else tensor.contiguous()

@@ -1,5 +1,6 @@
 """The `llm` workload: teach a language model to predict the next token."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,8 +14,10 @@ from common.runtime.console import say
 from common.sampling import Pick
 from common.workload import Batch, Workload
 from common.workloads.llm.cross_entropy import summed_cross_entropy
+from common.workloads.llm.encoding import Encoder
 from common.workloads.llm.model import TOY_LLAMA, LanguageModel
-from common.workloads.llm.packing import IGNORED
+from common.workloads.llm.packing import IGNORED, Packing, next_token_logits
+from common.workloads.llm.packing_check import check_packing
 from common.workloads.llm.tokens import open_tokens
 from common.workloads.workers import in_workers
 
@@ -33,21 +36,66 @@ class LLM(Workload):
         cfg = self.cfg
         if cfg.loader in ("memory", "dali"):
             raise BadInput(f"--loader {cfg.loader} reads images. For text, leave it out.")
+        self._check_lora_flags()
         self.source = LanguageModel(cfg.model)
+        self.source.check_trainable()
         self.source.check_length(cfg.seq_len)
         self.pretrained = self.source.folder is not None
+        cfg.model = self.source.name
         if cfg.lr < 0:
             cfg.lr = self._default_learning_rate()
-        self.tokens = open_tokens(cfg.data, self.source.tokenizer, cfg.seq_len)
-        cfg.data, cfg.model = self.tokens.name, self.source.name
-        self.train_size, self.val_size = (len(self.tokens.rows[s]) for s in ("train", "val"))
         self.identity = {
             "model": self.source.fingerprint(),
             "seq_len": cfg.seq_len,
             "lora_rank": cfg.lora_rank,
-            "data": self.tokens.fingerprint,
         }
+        corrections = []
+        # The first release, whose summaries have no `packing`, always tied such a head.
+        trained_tied = cfg.reuse is not None and "packing" not in cfg.reuse.summary
+        if not trained_tied and self.source.untie_own_head():
+            say(f"{cfg.model} has a head of its own, though its config says tied. It is kept.")
+            corrections.append("The model's own head is now used. The embedding took its place.")
+        if cfg.reuse is not None:
+            eos = self.source.tokenizer.eos_token_id
+            self.source.add_stop_tokens(cfg.reuse.summary.get("stop_tokens", [eos]))
+            if cfg.reuse.data == "none":
+                self.train_size = self.val_size = 0
+                return
+        if cfg.lora_targets:
+            self.source.check_lora_targets(cfg)
+
+        self.packing = self._choose_packing()
+        if self.packing == "none":
+            corrections.append("Each row now holds one record. Packed, they affected each other.")
+        source = self.source
+        encoder = Encoder(source.tokenizer, source.text_config.vocab_size, source.stop_tokens)
+        self.tokens = open_tokens(cfg, encoder, self.packing)
+        source.add_stop_tokens(self.tokens.about["stop_tokens"])
+        cfg.data = self.tokens.name
+        self.train_size, self.val_size = (len(self.tokens.rows[s]) for s in ("train", "val"))
+        self.identity["data"] = self.tokens.fingerprint
+        self.data_corrections = corrections + self.tokens.corrections
         say(self.tokens.describe())
+
+    def _check_lora_flags(self) -> None:
+        cfg = self.cfg
+        if not cfg.lora_rank and (cfg.lora_alpha or cfg.lora_dropout or cfg.lora_targets):
+            raise BadInput("--lora-alpha, --lora-dropout and --lora-targets need a --lora-rank")
+        if cfg.lora_dropout >= 1:
+            raise BadInput("--lora-dropout is a probability, and must be below 1")
+
+    def _choose_packing(self) -> Packing:
+        verdict = check_packing(self.source.config, self.cfg.seq_len)
+        if not verdict.causal:
+            raise BadInput(
+                f"{self.cfg.model} is not a causal language model: {verdict.reason}, so it would "
+                "read the answers that it is asked to predict. Choose another --model."
+            )
+        if verdict.packing == "none":
+            say(f"Training one record per row, without packing: {verdict.reason}.")
+        if getattr(self.source.text_config, "output_router_logits", False):
+            say("The loss is the next token's alone: the routers' balancing loss is not added.")
+        return verdict.packing
 
     def _default_learning_rate(self) -> float:
         """Weights that are already good need small steps."""
@@ -65,6 +113,15 @@ class LLM(Workload):
 
     def build(self) -> nn.Module:
         return self.source.build(self.cfg)
+
+    def blocks(self, model: nn.Module) -> list[nn.Module]:
+        """FSDP cannot give one weight to two units, so the root keeps blocks that share any."""
+        uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+        return [
+            block
+            for block in super().blocks(model)
+            if all(uses[weight] == 1 for weight in block.parameters())
+        ]
 
     def fill(self, model: nn.Module) -> None:
         self.source.fill(model, self.cfg, self.world.device)
@@ -84,20 +141,19 @@ class LLM(Workload):
     def export(self, model: nn.Module, folder: Path) -> None:
         self.source.export(model, self.cfg, folder, write=self.world.rank == 0)
 
+    def export_merged(self, model: nn.Module, folder: Path) -> None:
+        """Write one plain model, with the LoRA adapters folded in. `model` must not be sharded."""
+        if not self.cfg.lora_rank:
+            raise BadInput("this run trained every weight, so it has no adapter: leave out --merge")
+        self.source.export_merged(model, folder)
+
     def facts(self) -> dict[str, Any]:
-        return self.tokens.facts()
+        return self.tokens.facts() | {
+            "packing": self.packing,
+            "prompt_format": self.tokens.about["prompt_format"],
+            "stop_tokens": self.tokens.about["stop_tokens"],
+        }
 
 
 def next_token_loss(model: nn.Module, batch: Batch, dtype: torch.dtype) -> torch.Tensor:
-    # A row holds several records, and a token may look back only within its own. Given just
-    # the positions, transformers would work this mask out too, but stall the GPU to do so.
-    # Any mask costs the flash kernel: attention runs on the memory-efficient one.
-    record = (batch["positions"] == 0).cumsum(dim=1)
-    visible = (record[:, :, None] == record[:, None, :]).tril()
-    logits = model(
-        input_ids=batch["inputs"],
-        position_ids=batch["positions"],
-        attention_mask=visible[:, None],
-        use_cache=False,
-    ).logits
-    return summed_cross_entropy(logits, batch["targets"], dtype)
+    return summed_cross_entropy(next_token_logits(model, batch), batch["targets"], dtype)

@@ -1,0 +1,221 @@
+"""Models of many families, on two FSDP ranks, against stock transformers on each record alone."""
+
+import json
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tiny_models import loss_on_each_alone, save_tiny, some_records
+from transformers import AutoModelForCausalLM, GenerationConfig, LlamaConfig
+
+from common import BadInput
+from common.workloads.llm import toy_llama
+from common.workloads.llm.packing_check import check_packing
+
+from helpers import ROOT, make_workload, shell, train, write_records
+from stock import load_tuned
+
+RECORDS = some_records(4)  # two rows of 48 tokens, or four if they are not packed
+NO_DROPOUT = {
+    "gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
+    "opt": {"dropout": 0.0},
+}
+FAMILIES = {  # and whether their records can be packed
+    "qwen2": True,
+    "gpt2": True,
+    "opt": True,
+    "bloom": False,  # its position bias ignores the records' positions
+    # Mixtures of experts, whose weights transformers fuses as it loads them.
+    "mixtral": True,
+    "qwen3_moe": True,
+    # Sliding windows. Gemma 4 keeps its window under `text_config`.
+    "mistral": True,
+    "gemma2": True,
+    "gemma4": True,
+    # Convolutions and recurrent layers.
+    "lfm2": False,
+    "mamba2": False,
+    "qwen3_next": False,
+}
+SAVE_GRADIENTS = """
+import torch, torch.distributed as dist, common
+make = common.Workload.optimizer
+def optimizer(self, model):
+    def save(*_):
+        found = {n: w.grad.full_tensor() for n, w in model.named_parameters() if w.grad is not None}
+        if dist.get_rank() == 0:
+            torch.save(found, self.cfg.out + "/gradients.pt")
+    made = make(self, model)
+    made.register_step_pre_hook(save)
+    return made
+common.Workload.optimizer = optimizer
+"""
+
+
+@pytest.fixture
+def data(tmp_path):
+    for split in "train", "val":
+        write_records(tmp_path / "data" / f"{split}.jsonl", RECORDS)
+    return ["--workload", "llm", "--data", tmp_path / "data", "--seq-len", 48]
+
+
+def stock_model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def assert_one_step_is_stocks(model, data, out, *flags, rows=2):
+    stock = stock_model(model)
+    loss = loss_on_each_alone(stock, model, RECORDS)
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(stock.parameters(), 1.0)
+
+    job = [*data, "--model", model, "--steps", 1, "--batch-size", rows, "--lr", 1e-2, *flags]
+    run = train(5, out, *job, ranks=2, before=SAVE_GRADIENTS)
+    assert run.values("loss") == pytest.approx([loss.item()], rel=1e-5)
+    assert run.values("grad_norm") == pytest.approx([norm.item()], rel=1e-3)
+    ours = torch.load(out / "gradients.pt")
+    for name, weight in stock.named_parameters():
+        if weight.grad is not None:
+            torch.testing.assert_close(ours[name].float(), weight.grad, atol=1e-4, rtol=0)
+    tuned = loss_on_each_alone(load_tuned(out), model, RECORDS).item()
+    assert run.summary["val_loss"] == pytest.approx(tuned, rel=1e-5)
+    assert abs(tuned - loss.item()) > 0.01
+    return run
+
+
+@pytest.mark.parametrize(("family", "packed"), FAMILIES.items())
+def test_loss_gradients_and_export_are_stocks(family, packed, data, tmp_path):
+    model = save_tiny(family, tmp_path / "model", **NO_DROPOUT.get(family, {}))
+    run = assert_one_step_is_stocks(model, data, tmp_path / "run", rows=2 if packed else 4)
+    assert ("one record per row" in run.output) != packed
+    # Other programs know the weights only by the names that they have in the hub's files.
+    exported = load_file(tmp_path / "run" / "model" / "model.safetensors")
+    assert exported.keys() == load_file(model / "model.safetensors").keys()
+
+
+def test_a_head_in_the_files_wins_over_a_config_that_says_tied(data, tmp_path):
+    model = save_tiny("llama", tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    assert "head of its own" in assert_one_step_is_stocks(model, data, tmp_path / "run").output
+
+
+def loaded(model, data, *flags):
+    workload = make_workload(*data, "--model", model, "--batch-size", 1, *flags)
+    built = workload.build()
+    workload.fill(built)
+    return workload, built
+
+
+def change_weights(model, change):
+    tensors = load_file(model / "model.safetensors")
+    change(tensors)
+    save_file(tensors, model / "model.safetensors", metadata={"format": "pt"})
+    return tensors
+
+
+def test_a_head_that_is_a_copy_of_the_embedding_stays_tied(data, tmp_path):
+    model = save_tiny("llama", tmp_path / "model", tie_word_embeddings=True)
+    embedding = "model.embed_tokens.weight"
+    change_weights(model, lambda found: found.update({"lm_head.weight": found[embedding].clone()}))
+    _, built = loaded(model, data)
+    assert built.lm_head.weight is built.model.embed_tokens.weight
+
+
+def test_weights_keep_the_digits_that_they_were_stored_with(data, tmp_path):
+    def mostly_bf16(tensors):
+        tensors.update({name: tensor.bfloat16() for name, tensor in tensors.items()})
+        tensors["model.norm.weight"] = torch.rand(32)
+
+    model = save_tiny("llama", tmp_path / "model")
+    stored = change_weights(model, mostly_bf16)
+    for name, weight in loaded(model, data)[1].named_parameters():
+        assert torch.equal(weight, stored[name].float()), name
+
+
+def test_a_missing_weight_is_refused_on_every_rank(data, tmp_path):
+    model = save_tiny("llama", tmp_path / "model")
+    change_weights(model, lambda tensors: tensors.pop("model.norm.weight"))
+    run = train(5, tmp_path / "run", *data, "--model", model, "--batch-size", 2, ranks=2, code=2)
+    assert "holds no weight named model.norm.weight" in run.output
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("llama", {"quantization_config": {"quant_method": "fp8"}}, "fp8 quantization"),
+        ("bert", {"is_decoder": False}, "not a causal language model"),
+        ("llama", {"model_type": "t5"}, "does not offer as a causal language model"),
+    ],
+)
+def test_a_model_that_would_give_a_wrong_loss_is_refused(family, changes, message, data, tmp_path):
+    model = save_tiny(family, tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | changes))
+    with pytest.raises(BadInput, match=message):
+        make_workload(*data, "--model", model)
+
+
+def test_the_check_needs_no_weights_and_keeps_a_window_only_where_it_matters():
+    config = LlamaConfig(hidden_size=64, num_attention_heads=2, intermediate_size=64)
+    assert check_packing(config, 2048).packing == "mask"
+    config.sliding_window = 1024
+    assert [check_packing(config, n).packing for n in (1024, 1025)] == ["mask", "positions"]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mamba2", "mixtral", "gemma3"])
+def test_lora_finds_the_layers_and_merges(family, data, tmp_path):
+    folder = save_tiny(family, tmp_path / "model")
+    workload, model = loaded(folder, data, "--lora-rank", 2, "--lora-alpha", 3)
+    untuned = loss_on_each_alone(model.eval(), folder, RECORDS)
+    untuned.backward()
+    for name, weight in model.named_parameters():
+        assert weight.requires_grad == (".lora_" in name) == (weight.grad is not None), name
+        if ".lora_B." in name:
+            torch.nn.init.normal_(weight, std=0.1)
+    tuned = loss_on_each_alone(model, folder, RECORDS).item()
+    assert abs(tuned - untuned.item()) > 1e-3
+
+    (tmp_path / "merged").mkdir()
+    workload.export_merged(model, tmp_path / "merged")
+    merged = loss_on_each_alone(stock_model(tmp_path / "merged"), tmp_path / "merged", RECORDS)
+    assert merged.item() == pytest.approx(tuned, rel=1e-5)
+
+
+def test_the_lora_flags_reach_the_adapter(pretrained, data, tmp_path):
+    flags = ["--lora-rank", 2, "--lora-alpha", 5, "--lora-dropout", 0.25]
+    workload, model = loaded(pretrained, data, *flags, "--lora-targets", "q_proj, mlp.up_proj")
+    workload.export(model, tmp_path)
+    config = json.loads((tmp_path / "adapter_config.json").read_text())
+    assert (config["r"], config["lora_alpha"], config["lora_dropout"]) == (2, 5, 0.25)
+    names = load_file(tmp_path / "adapter_model.safetensors")
+    assert len(names) == 8 and {name.split(".")[-3] for name in names} == {"q_proj", "up_proj"}
+    for wrong, message in [
+        ([*flags, "--lora-targets", "qproj"], "Did you mean q_proj"),
+        ([*flags, "--lora-targets", "lm_head"], "no linear layer 'lm_head' that can be adapted"),
+        (["--lora-alpha", 8], "need a --lora-rank"),
+    ]:
+        with pytest.raises(BadInput, match=message):
+            make_workload(*data, "--model", pretrained, *wrong)
+
+
+def test_the_export_stops_at_the_token_that_it_was_trained_on(data, tmp_path):
+    folder, tokenizer = save_tiny("llama", tmp_path / "model"), toy_llama.tokenizer()
+    tokenizer.add_special_tokens({"eos_token": "<|end|>"})
+    tokenizer.save_pretrained(folder)
+    flags = ["--model", folder, "--steps", 40, "--batch-size", 2, "--lr", 1e-2]
+    train(2, tmp_path / "run", *data, *flags)
+    assert GenerationConfig.from_pretrained(folder).eos_token_id == 257
+    prompt = torch.tensor([tokenizer.encode(RECORDS[0]["text"])])
+    tokens = load_tuned(tmp_path / "run").generate(prompt, max_new_tokens=10)
+    assert tokens[0, prompt.shape[1] :].tolist() == [258]
+
+
+@pytest.mark.slow
+def test_every_causal_model_in_transformers():
+    output = shell(sys.executable, ROOT / "tests" / "sweep.py", timeout=3600)
+    print(output)
+    counts = json.loads(output.splitlines()[-1])
+    assert not {"wrong", "refused", "crashed"} & set(counts)
+    assert counts["packed"] + counts["one record per row"] > 10 * counts["does not build small"]
