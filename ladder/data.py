@@ -3,7 +3,7 @@
 Give it the job's own flags, since tokens depend on --model and --seq-len:
 
   ladder data cifar10
-  ladder data ~/pictures --image-size 224
+  ladder data ~/pictures --model timm/resnet18.a1_in1k --pretrained --augment crop
   ladder data answers.jsonl --model HuggingFaceTB/SmolLM2-135M --seq-len 512
   ladder data --config 05_fsdp/codellama-7b.yaml
   ladder data pseudo --num-images 10000     (see: ladder data pseudo --help)
@@ -16,24 +16,36 @@ from pathlib import Path
 import common
 from common.runtime.listing import visible_files
 from common.workloads import workload_class
-from common.workloads.images import pictures
+from common.workloads.images import cifar, pictures, sources, tar_shards
 from common.workloads.llm.model import TOY_LLAMA
 from common.workloads.splitting import VAL_NAMES
 from ladder import pseudo
 
+# Text is never read from a tar file, and the image workload can say what to do with any of them.
+IMAGE_FILES = (*pictures.SUFFIXES, ".tar", *tar_shards.COMPRESSED)
+
 
 def guess_workload(data: str) -> str:
-    if data in ("shapes", "cifar10", "cifar100", "pseudo"):
+    path = Path(data).expanduser()
+    if data in sources.BUILT_IN or cifar.find(path):
         return "images"
-    folder = Path(data).expanduser()
-    if not folder.is_dir():
+    if not path.is_dir():
+        return "images" if path.name.lower().endswith(IMAGE_FILES) else "llm"
+    if not (path / "train").is_dir() and any(map(_is_split_of_text, path.iterdir())):
         return "llm"
-    if not (folder / "train").is_dir() and any(
-        path.stem.lower() in ("train", *VAL_NAMES) and path.is_file() for path in folder.iterdir()
-    ):
-        return "llm"
-    some = [path.suffix.lower() for path in islice(visible_files(folder), 1000)]
-    return "images" if 3 * sum(s in pictures.SUFFIXES for s in some) >= len(some) else "llm"
+    names = [file.name.lower() for file in islice(visible_files(path), 1000)]
+    if any(name.endswith(".tar") for name in names) and tar_shards.CLASS_NAMES in names:
+        return "images"
+    return (
+        "images" if 3 * sum(name.endswith(IMAGE_FILES) for name in names) >= len(names) else "llm"
+    )
+
+
+def _is_split_of_text(path: Path) -> bool:
+    """Such as train.jsonl. train.csv and train.txt may just as well list images."""
+    stem, _, suffixes = path.name.lower().partition(".")
+    is_records = suffixes.startswith(("json", "parquet"))
+    return stem in ("train", *VAL_NAMES) and is_records and path.is_file()
 
 
 def read_job(flags: list[str]) -> common.Settings:
@@ -44,7 +56,12 @@ def read_job(flags: list[str]) -> common.Settings:
             "/" in cfg.model and not cfg.model.startswith("timm/")
         )
         for_text = cfg.seq_len or cfg.lora_rank or cfg.columns or is_language_model
-        cfg.workload = "llm" if for_text else guess_workload(cfg.data or "shapes")
+        if for_text:
+            cfg.workload = "llm"
+        elif cfg.labels or cfg.splits or cfg.pretrained:
+            cfg.workload = "images"
+        else:
+            cfg.workload = guess_workload(cfg.data or "shapes")
     return cfg
 
 

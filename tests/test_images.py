@@ -1,3 +1,4 @@
+import json
 import pickle
 import shutil
 import tarfile
@@ -9,8 +10,10 @@ import torch
 from PIL import Image, ImageOps
 
 from common import BadInput, Pick
+from common.errors import Failure
+from common.workloads.images.augment import random_box
 
-from helpers import ladder, make_workload, needs, write_images
+from helpers import distance, ladder, make_workload, needs, train, write_images
 
 
 @pytest.fixture(params=["memory", "torch", "dali"])
@@ -70,6 +73,157 @@ def test_loader_reads_files_as_people_have_them(loader, size, tmp_path):
     assert pixels.shape == (8, size, size, 3)
     assert np.abs(pixels[:, : size // 3] - 200).max() < 4
     assert np.abs(pixels[:, -size // 3 :] - 50).max() < 4
+
+
+def test_a_transparent_ground_is_white(loader, tmp_path):
+    write_images(tmp_path, {"train/a": 4, "train/b": 4, "val/a": 0})
+    black_on_top = np.repeat(np.array([255, 0], np.uint8), 16 * 32).reshape(32, 32)
+    for mode in "RGBA", "LA":
+        image = Image.new(mode, (32, 32))
+        image.putalpha(Image.fromarray(black_on_top))
+        image.save(tmp_path / f"val/a/{mode}.png")
+    palette = Image.fromarray(black_on_top // 255).convert("P")
+    palette.putpalette([0] * 6)
+    palette.save(tmp_path / "val/a/palette.png", transparency=0)
+    Image.fromarray(black_on_top // 255).save(tmp_path / "val/a/keyed.png", transparency=0)
+
+    pixels, _ = load(tmp_path, loader, "val", [Pick(np.arange(4))])
+    assert pixels[:, :16].max() <= 1 and pixels[:, 16:].min() == 255
+    (correction,) = make_workload("--data", tmp_path, "--batch-size", 8).data_corrections
+    assert "4 transparent image(s)" in correction
+
+
+@pytest.mark.parametrize(("top", "divisor"), [(200, 1), (4000, 16), (30000, 256)])
+def test_16_bits_are_scaled_by_the_range_of_the_whole_set(top, divisor, loader, tmp_path):
+    ramp = np.linspace(0, top, 32 * 32).reshape(32, 32).astype(np.uint16)
+    write_images(tmp_path, {"train/a": 4, "train/b": 4, "val/a": 0})
+    Image.fromarray(ramp).save(tmp_path / "train/a/bright.png")
+    Image.fromarray(ramp // 2).save(tmp_path / "val/a/dim.tif")
+    pixels, _ = load(tmp_path, loader, "val", [Pick(np.arange(1))])
+    assert np.array_equal(pixels[0, :, :, 0], ramp // 2 // divisor)
+    corrections = make_workload("--data", tmp_path, "--batch-size", 8).data_corrections
+    assert bool(corrections) == (divisor != 256)
+
+
+def test_augment_none_leaves_training_images_alone(loader, pictures):
+    picks = [Pick(np.arange(8), np.arange(8) * 1234567)]
+    expected = [np.asarray(Image.open(path)) for path in sorted(pictures.glob("train/a/00[0-7]*"))]
+    assert np.array_equal(load(pictures, loader, "train", picks, "--augment", "none")[0], expected)
+
+
+@pytest.mark.parametrize("size", [(300, 200), (400, 20)])
+def test_random_boxes_are_distributed_as_torchvisions(size):
+    from torchvision.transforms import RandomResizedCrop
+
+    torch.manual_seed(0)
+    image, draws = Image.new("1", size), 2000
+    theirs = [RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(draws)]
+    boxes = [random_box(seed, *size) for seed in range(draws)]
+    ours = [(box.top, box.left, box.height, box.width) for box in boxes]
+    quantiles = [np.quantile(each, [0.1, 0.3, 0.5, 0.7, 0.9], axis=0) for each in (ours, theirs)]
+    assert np.abs(quantiles[0] - quantiles[1]).max() < 8
+    assert 0.45 < np.mean([box.mirror for box in boxes]) < 0.55
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    """Smooth pictures in which each place has its own colour: lossless, large, and turned."""
+    folder = tmp_path_factory.mktemp("photos")
+    colours = np.random.default_rng(0).integers(256, size=(5, 5, 3), dtype=np.uint8)
+    image, turned = Image.fromarray(colours).resize((150, 110)), Image.Exif()
+    turned[0x0112] = 6
+    for place in "train/a", "train/b", "val/a":
+        (folder / place).mkdir(parents=True)
+        image.save(folder / place / "0.png")
+        image.resize((700, 900)).save(folder / place / "1.jpg", quality=95)
+        image.rotate(90, expand=True).save(folder / place / "2.jpg", quality=95, exif=turned)
+        image.convert("CMYK").save(folder / place / "3.jpg", quality=95)
+    return folder
+
+
+@pytest.mark.parametrize("loader", ["torch", "dali"], indirect=True)
+def test_crop_gives_what_torchvision_would(loader, photos):
+    from torchvision.transforms import functional
+
+    def opened(split):
+        paths = sorted(photos.glob(f"{split}/*/*"))
+        return [ImageOps.exif_transpose(Image.open(path)).convert("RGB") for path in paths]
+
+    flags, expected = ["--augment", "crop", "--image-size", 56], []
+    for seed, image in enumerate(opened("train")):
+        box = random_box(seed, *image.size)
+        crop = functional.resized_crop(image, box.top, box.left, box.height, box.width, [56, 56])
+        expected.append(functional.hflip(crop) if box.mirror else crop)
+    expected += [functional.center_crop(functional.resize(i, 64), 56) for i in opened("val")]
+
+    train, _ = load(photos, loader, "train", [Pick(np.arange(8), np.arange(8))], *flags)
+    val, _ = load(photos, loader, "val", [Pick(np.arange(4))], *flags)
+    errors = np.abs(np.concatenate([train, val]) - np.stack(expected)).mean(axis=(1, 2, 3))
+    assert errors[:8].max() < 2 and errors[8:].max() < (5 if loader == "dali" else 1)
+    if loader == "torch":
+        assert errors[::4].max() < 0.01  # the lossless files
+
+
+@pytest.mark.parametrize("encoded", [True, False])
+def test_dalis_gpu_graph_for_crops_can_be_defined(encoded):
+    needs("nvidia.dali")
+    from nvidia.dali import Pipeline
+
+    from common.workloads.images.dali import define_crop_graph
+
+    with Pipeline(batch_size=2, num_threads=1, device_id=0):
+        assert define_crop_graph(iter([]), 32, encoded=encoded, on_gpu=True).device == "gpu"
+
+
+def test_crop_gives_one_curve_on_any_ranks_and_across_a_resume(jobs, tmp_path):
+    job = [*jobs["images"], "--augment", "crop", "--steps", 13]
+    alone = train(2, tmp_path / "alone", *job)
+    train(4, tmp_path / "pair", *job, "--stop-after", 7, ranks=2)
+    pair = train(4, tmp_path / "pair", *job, "--workers", 1, ranks=2)
+    assert distance(alone, pair) < 1e-10
+    confusion = [json.loads((run.out / "confusion.json").read_text()) for run in (alone, pair)]
+    assert confusion[0] == confusion[1]
+    assert sum(count for *_, count in confusion[1]["true_predicted_count"]) == 101
+    with pytest.raises(BadInput, match="--loader torch or dali"):
+        make_workload(*job, "--loader", "memory")
+
+
+@pytest.mark.parametrize("loader", ["torch", "dali"], indirect=True)
+@pytest.mark.parametrize("harm", ["delete", "cut"])
+def test_an_image_spoilt_in_mid_run_is_named(harm, loader, tmp_path):
+    write_images(tmp_path, {"train/a": 4, "train/b": 4, "val/a": 1}, (64, 64), ".jpg")
+    workload = make_workload(
+        "--data", tmp_path, "--loader", loader, "--batch-size", 8, "--workers", 0
+    )
+    path = tmp_path / "train/b/001.jpg"
+    if harm == "delete":
+        path.unlink()
+    else:
+        path.write_bytes(path.read_bytes()[:1500])
+    with pytest.raises(Failure, match=str(path)):
+        list(workload.load("train", [Pick(np.arange(8))]))
+
+
+OVERWRITE = """
+import shutil, common
+log = common.Run.log
+def log_and_overwrite(*arguments):
+    shutil.copy("{0}/a/000.png", "{0}/b/000.png")
+    log(*arguments)
+common.Run.log = log_and_overwrite
+"""
+
+
+def test_the_end_of_a_run_says_that_images_changed(reference, tmp_path):
+    data = write_images(tmp_path / "data", {"a": 10, "b": 10})
+    job = ["--data", data, "--loader", "torch", "--batch-size", 8, "--steps", 2]
+    run = train(2, tmp_path / "run", *job, before=OVERWRITE.format(data))
+    assert "changed while the run went on" in run.output and run.summary["data_changed"]
+    assert "data_changed" not in reference("images").summary
+
+
+def test_a_run_prints_its_classes_and_counts(reference):
+    assert "a 70+34, b 60+34, c 50+33" in reference("images").output
 
 
 def test_each_epoch_has_its_own_order_and_each_sample_its_own_moves(tmp_path):

@@ -1,5 +1,11 @@
-"""Augmentation: mirror half of the time, and shift by up to a sixteenth of the side."""
+"""Augmentation. All its chance comes from the samples' seeds, so every loader makes the same.
 
+`shift` moves an image by up to a sixteenth of its side. `crop` is the random resized crop of
+ImageNet training. Both mirror it half of the time.
+"""
+
+import math
+import random
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +16,9 @@ from common.sampling import Pick
 from common.world import World
 
 SHIFT_DIVISOR = 16
+CROP_AREAS = (0.08, 1.0)  # as shares of the image
+CROP_RATIOS = (3 / 4, 4 / 3)  # of width to height
+CENTRE_SHARE = 0.875  # evaluation sees the central 224 of 256 pixels
 
 
 class Moves(NamedTuple):
@@ -20,7 +29,6 @@ class Moves(NamedTuple):
 
 
 def moves(pick: Pick, size: int) -> Moves:
-    """They come from the samples' seeds, so every loader and every device makes the same."""
     if pick.seeds is None:
         count = len(pick.indices)
         return Moves(np.zeros(count, np.int64), np.zeros((count, 2), np.int64))
@@ -45,3 +53,36 @@ def shift(pixels: torch.Tensor, corner: np.ndarray, world: World) -> torch.Tenso
     first = (np.arange(count) * side + top) * side + left
     chosen = world.put(torch.from_numpy(first[:, None] + side * np.arange(size)).flatten())
     return lines.index_select(0, chosen).view(pixels.shape)
+
+
+class Box(NamedTuple):
+    """The part of an image that a random resized crop keeps, in pixels."""
+
+    left: int
+    top: int
+    width: int
+    height: int
+    mirror: bool
+
+
+def random_box(seed: int, width: int, height: int) -> Box:
+    """It has the distribution of torchvision's RandomResizedCrop."""
+    rng = random.Random(int(seed))
+    mirror = rng.random() < 0.5
+    narrowest, widest = CROP_RATIOS
+    for _ in range(10):
+        area = width * height * rng.uniform(*CROP_AREAS)
+        ratio = math.exp(rng.uniform(math.log(narrowest), math.log(widest)))
+        across, down = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if 0 < across <= width and 0 < down <= height:
+            left = int(rng.random() * (width - across + 1))
+            top = int(rng.random() * (height - down + 1))
+            return Box(left, top, across, down, mirror)
+    # No draw fitted into so long an image: take as much of its centre as the ratios allow.
+    across, down = min(width, round(height * widest)), min(height, round(width / narrowest))
+    return Box((width - across) // 2, (height - down) // 2, across, down, mirror)
+
+
+def evaluation_side(size: int) -> int:
+    """Under `crop`, a held-out image's shorter side is scaled to this before its centre is cut."""
+    return int(size / CENTRE_SHARE)

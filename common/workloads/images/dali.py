@@ -1,28 +1,29 @@
 """The `dali` loader: NVIDIA DALI decodes, resizes and augments, on the GPU if there is one."""
 
 import io
+import zlib
 from collections.abc import Iterable
-from itertools import tee
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, tee
 from typing import Any
 
 import numpy as np
 import torch
 from nvidia.dali import Pipeline, fn, types
 from nvidia.dali.plugin.pytorch import feed_ndarray
-from PIL import Image
 
 from common.sampling import Pick
 from common.settings import Settings
-from common.workloads.images import pictures
-from common.workloads.images.augment import moves
+from common.workloads.images.augment import evaluation_side, moves, random_box
 from common.workloads.images.loaders import Batches, Loader
 from common.workloads.images.sources import ImageSource
 from common.workloads.workers import count_workers
 from common.world import World
 
 
-def define_graph(feed: Iterable[Any], size: int, *, encoded: bool, on_gpu: bool) -> Any:
+def define_graph(
+    feed: Iterable[Any], size: int, *, encoded: bool, on_gpu: bool, resize: int = 0
+) -> Any:
     """Nothing runs here: each `fn` call adds a node to a graph that DALI's threads run."""
     # DALI's file reader would shuffle and shard in its own way. Feeding it our picks keeps a step
     # the same under every loader. The small arguments stay on the CPU, as DALI requires.
@@ -34,7 +35,7 @@ def define_graph(feed: Iterable[Any], size: int, *, encoded: bool, on_gpu: bool)
         )
     else:
         images = fn.reinterpret(images.gpu() if on_gpu else images, layout="HWC")
-    images = fn.resize(images, size=[size, size], mode="not_smaller", subpixel_scale=False)
+    images = fn.resize(images, size=[resize or size] * 2, mode="not_smaller", subpixel_scale=False)
     images = fn.crop(images, crop=[size, size])
     images = fn.flip(images, horizontal=mirror)
     return fn.slice(
@@ -42,52 +43,84 @@ def define_graph(feed: Iterable[Any], size: int, *, encoded: bool, on_gpu: bool)
     )
 
 
+def define_crop_graph(feed: Iterable[Any], size: int, *, encoded: bool, on_gpu: bool) -> Any:
+    """The random resized crop. Only the part of a file that lies in the box is decoded."""
+    images, mirror, corner, shape = fn.external_source(source=feed, num_outputs=4)
+    box = {"start": corner, "shape": shape, "axes": [0, 1]}
+    if encoded:
+        images = fn.decoders.image_slice(
+            images, device="mixed" if on_gpu else "cpu", output_type=types.RGB, **box
+        )
+    else:
+        images = fn.slice(fn.reinterpret(images.gpu() if on_gpu else images, layout="HWC"), **box)
+    return fn.flip(fn.resize(images, size=[size, size]), horizontal=mirror)
+
+
 def dali_loader(source: ImageSource, cfg: Settings, world: World) -> Loader:
     files, size = source.files, cfg.image_size
-
-    def inputs(split: str, pick: Pick) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
-        images = [
-            _encoded(source.path(split, index, files))
-            if files
-            else np.array(source.stored(split, index))
-            for index in pick.indices
-        ]
-        mirror, corner = moves(pick, size)
-        return images, mirror.astype(np.int32), corner.astype(np.int32)
-
     threads = max(1, count_workers(cfg, world))
     if not world.gpu and cfg.workers < 0:
         threads = world.cores
 
-    def load(split: str, picks: Iterable[Pick]) -> Batches:
-        ahead, now = tee(picks)
+    def image(split: str, index: int) -> np.ndarray:
+        """A file's bytes. Rare kinds, and files that have changed, go through Pillow."""
+        if files is None:
+            return np.array(source.stored(split, index))
+        data, details = source.read(split, index, files), source.details(split, index)
+        if not details["plain"] or details["crc"] != zlib.crc32(data):
+            file = io.BytesIO()
+            source.image(split, index, files).resize(source.size(split, index)).save(file, "BMP")
+            data = file.getvalue()
+        return np.frombuffer(data, np.uint8)
+
+    def images(split: str, pick: Pick, readers: ThreadPoolExecutor) -> list[np.ndarray]:
+        """On a cluster's file system each read is a wait, so several wait at once."""
+        shares = np.array_split(pick.indices, threads)
+        return list(chain(*readers.map(lambda share: [image(split, n) for n in share], shares)))
+
+    def arguments(split: str, pick: Pick) -> list[np.ndarray]:
+        if cfg.augment != "crop" or pick.seeds is None:
+            return [values.astype(np.int32) for values in moves(pick, size)]
+        boxes = [
+            random_box(seed, *source.size(split, index))
+            for index, seed in zip(pick.indices, pick.seeds)
+        ]
+        return [
+            np.array([box.mirror for box in boxes], np.int32),
+            np.array([(box.top, box.left) for box in boxes], np.int32),
+            np.array([(box.height, box.width) for box in boxes], np.int32),
+        ]
+
+    def build(feed: Iterable[Any], *, augmented: bool) -> Any:
         pipeline = Pipeline(
             batch_size=cfg.micro_batch_size * len(world.devices),  # the most that a pick holds
             num_threads=threads,
             device_id=world.device.index if world.gpu else None,
         )
+        encoded, on_gpu = files is not None, world.gpu is not None
         with pipeline:
-            feed = (inputs(split, pick) for pick in ahead)
-            graph = define_graph(feed, size, encoded=bool(files), on_gpu=bool(world.gpu))
+            if cfg.augment == "crop" and augmented:
+                graph = define_crop_graph(feed, size, encoded=encoded, on_gpu=on_gpu)
+            else:
+                resize = evaluation_side(size) if cfg.augment == "crop" else size
+                graph = define_graph(feed, size, encoded=encoded, on_gpu=on_gpu, resize=resize)
             pipeline.set_outputs(graph)
         pipeline.build()
-        for pick in now:
-            stream = torch.cuda.current_stream() if world.gpu else None
-            batch = (pipeline.run(stream) if stream else pipeline.run())[0].as_tensor()
-            # DALI reuses its buffers, so copy out. On torch's stream, the copy keeps its turn.
-            pixels = torch.empty(batch.shape(), dtype=torch.uint8, device=world.device)
-            feed_ndarray(batch, pixels, stream)
-            yield pixels, world.put(torch.from_numpy(source.labels(split)[pick.indices]))
+        return pipeline
+
+    def load(split: str, picks: Iterable[Pick]) -> Batches:
+        ahead, now = tee(picks)
+        with ThreadPoolExecutor(threads) as readers:
+            feed = ((images(split, pick, readers), *arguments(split, pick)) for pick in ahead)
+            pipeline = None
+            for pick in now:
+                if pipeline is None:
+                    pipeline = build(feed, augmented=pick.seeds is not None)
+                stream = torch.cuda.current_stream() if world.gpu else None
+                batch = (pipeline.run(stream) if stream else pipeline.run())[0].as_tensor()
+                # DALI reuses its buffers, so copy out. On torch's stream, the copy keeps its turn.
+                pixels = torch.empty(batch.shape(), dtype=torch.uint8, device=world.device)
+                feed_ndarray(batch, pixels, stream)
+                yield pixels, world.put(torch.from_numpy(source.labels(split)[pick.indices]))
 
     return load
-
-
-def _encoded(path: Path) -> np.ndarray:
-    """The file's bytes. Rare kinds (CMYK, 16 bits, GIF) go through Pillow, as in other loaders."""
-    file = io.BytesIO(path.read_bytes())
-    with Image.open(file, formats=pictures.FORMATS) as image:
-        usual = image.format in ("JPEG", "PNG") and image.mode in ("RGB", "L")
-    if not usual:
-        file = io.BytesIO()
-        pictures.decode(path).save(file, "BMP")
-    return np.frombuffer(file.getbuffer(), np.uint8)

@@ -1,15 +1,18 @@
 """Three ways to the same batches: N x size x size x 3 bytes and N labels, on the device."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import tee
 
 import numpy as np
 import torch
+from PIL import Image, ImageOps
 
-from common.errors import require
+from common.errors import BadInput, require
 from common.sampling import Pick
 from common.settings import Settings
-from common.workloads.images.augment import moves, shift
+from common.workloads.images import pictures
+from common.workloads.images.augment import evaluation_side, moves, random_box, shift
 from common.workloads.images.sources import ImageSource
 from common.workloads.workers import in_workers
 from common.world import World
@@ -22,8 +25,15 @@ MEMORY_BYTES = 1 << 30
 
 def choose_loader(cfg: Settings, images: int) -> str:
     """`auto` goes by size. It never picks DALI: no result may depend on what is installed."""
+    if cfg.loader == "memory" and cfg.augment == "crop":
+        raise BadInput(
+            "--loader memory keeps only the centre of each image, and --augment crop needs all of "
+            "it. Use --loader torch or dali."
+        )
     if cfg.loader != "auto":
         return cfg.loader
+    if cfg.augment == "crop":
+        return "torch"
     return "memory" if images * 3 * cfg.image_size**2 <= MEMORY_BYTES else "torch"
 
 
@@ -32,8 +42,14 @@ def make_loader(source: ImageSource, cfg: Settings, world: World) -> Loader:
         require("nvidia.dali", "--loader dali", "nvidia-dali-cuda120")
         from common.workloads.images.dali import dali_loader
 
-        return dali_loader(source, cfg, world)
-    return (memory_loader if cfg.loader == "memory" else torch_loader)(source, cfg, world)
+        loader = dali_loader(source, cfg, world)
+    elif cfg.loader == "memory":
+        loader = memory_loader(source, cfg, world)
+    else:
+        loader = torch_loader(source, cfg, world)
+    if cfg.augment == "none":  # a pick without seeds is never augmented
+        return lambda split, picks: loader(split, (Pick(pick.indices) for pick in picks))
+    return loader
 
 
 def memory_loader(source: ImageSource, cfg: Settings, world: World) -> Loader:
@@ -58,17 +74,42 @@ def torch_loader(source: ImageSource, cfg: Settings, world: World) -> Loader:
     """DataLoader workers decode files as they are needed. Bytes cross to the device, not floats."""
     files, size = source.files, cfg.image_size
 
+    def cropped(split: str, index: int, seed: int) -> np.ndarray:
+        width, height = source.size(split, index)
+        box = random_box(seed, width, height)
+        # A large JPEG is decoded smaller, as long as the box keeps `size` pixels a side.
+        at_least = math.ceil(min(width, height) * size / min(box.width, box.height))
+        image = source.image(split, index, files, at_least)
+        edges = np.array([box.left, box.top, box.left + box.width, box.top + box.height])
+        image = image.crop(tuple(edges * image.width / width))
+        image = image.resize((size, size), Image.Resampling.BILINEAR)
+        return np.asarray(ImageOps.mirror(image) if box.mirror else image)
+
+    def centred(split: str, index: int) -> np.ndarray:
+        side = evaluation_side(size)
+        return pictures.resize_and_centre_crop(
+            source.image(split, index, files, 2 * side), side, size
+        )
+
     def load(split: str, picks: Iterable[Pick]) -> Batches:
         def read(pick: Pick) -> tuple[torch.Tensor, torch.Tensor]:
-            squares = [
-                source.square(split, index, size, files, mirror=mirror)
-                for index, mirror in zip(pick.indices, moves(pick, size).mirror)
-            ]
+            if cfg.augment != "crop":
+                squares = [
+                    source.square(split, index, size, files, mirror=mirror)
+                    for index, mirror in zip(pick.indices, moves(pick, size).mirror)
+                ]
+            elif pick.seeds is None:
+                squares = [centred(split, index) for index in pick.indices]
+            else:
+                squares = [cropped(split, *sample) for sample in zip(pick.indices, pick.seeds)]
             labels = source.labels(split)[pick.indices]
             return torch.from_numpy(np.stack(squares)), torch.from_numpy(labels)
 
         ahead, now = tee(picks)
         for (pixels, labels), pick in zip(in_workers(read, ahead, cfg, world), now):
-            yield shift(world.put(pixels), moves(pick, size).corner, world), world.put(labels)
+            pixels = world.put(pixels)
+            if cfg.augment == "shift":
+                pixels = shift(pixels, moves(pick, size).corner, world)
+            yield pixels, world.put(labels)
 
     return load

@@ -1,11 +1,15 @@
-"""Image classifiers: the book's small ResNet, or any of torchvision's."""
+"""Image classifiers: the book's small ResNet, or any of torchvision's or timm's."""
+
+from typing import Any
 
 import torch
 from torch import nn
 
-from common.errors import BadInput, suggest
+from common.errors import BadInput, require, suggest
 
 SMALL_RESNET = "small-resnet"
+TIMM = "timm/"
+WITH_SIDE_HEADS = ("googlenet", "inception_v3")
 
 
 def convolution(inputs: int, outputs: int, *, pool: bool = False) -> nn.Sequential:
@@ -43,11 +47,24 @@ class SmallResNet(nn.Module):
         return self.head(self.stages(images).amax(dim=(2, 3))) / 8
 
 
-def build_classifier(name: str, classes: int, shape: tuple[int, ...]) -> nn.Module:
-    """A model with random weights that takes micro-batches of this shape."""
-    model = SmallResNet(classes) if name == SMALL_RESNET else _torchvision(name, classes, shape[-1])
-    # A trial on `meta`, where tensors have shapes and no data, costs no arithmetic.
-    shapes_only = {key: value.to("meta") for key, value in model.state_dict().items()}
+def build_classifier(name: str, classes: int, image_size: int) -> nn.Module:
+    """A model with random weights."""
+    if name == SMALL_RESNET:
+        return SmallResNet(classes)
+    if name.startswith(TIMM):
+        return timm_model(name, classes, image_size)
+    return torchvision_model(name, classes, image_size)
+
+
+def head_name(model: nn.Module) -> str:
+    """The last layer that has weights, which gives the logits."""
+    return list(dict(model.named_parameters()))[-1].rpartition(".")[0]
+
+
+def check_trains(model: nn.Module, name: str, shape: tuple[int, ...]) -> None:
+    """A trial on `meta`, where tensors have shapes and no data, costs no arithmetic."""
+    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    shapes_only = {key: value.to("meta") for key, value in tensors.items()}
     try:
         with torch.random.fork_rng(devices=[]):
             torch.func.functional_call(model, shapes_only, torch.empty(shape, device="meta"))
@@ -56,19 +73,57 @@ def build_classifier(name: str, classes: int, shape: tuple[int, ...]) -> nn.Modu
             f"{name} cannot train on micro-batches of {shape[0]} image(s) of {shape[-1]} pixels "
             f"({error}). Raise --image-size or --micro-batch-size."
         ) from None
-    return model
 
 
-def _torchvision(name: str, classes: int, image_size: int) -> nn.Module:
+def check_torchvision_name(name: str) -> None:
     from torchvision import models
 
     known = models.list_models(module=models)
     if name not in known:
         hint = suggest(name, [SMALL_RESNET, *known])
-        raise BadInput(f"unknown image --model {name!r}. {hint} For text, add --workload llm.")
-    options: dict[str, int] = {"num_classes": classes}
-    if name in ("googlenet", "inception_v3"):
+        raise BadInput(
+            f"unknown image --model {name!r}. {hint} timm's names begin with {TIMM}. "
+            "For text, add --workload llm."
+        )
+
+
+def torchvision_model(name: str, classes: int, image_size: int, **options: Any) -> nn.Module:
+    from torchvision import models
+
+    check_torchvision_name(name)
+    if name in WITH_SIDE_HEADS:
         options |= {"aux_logits": False, "init_weights": True}
     if name.startswith("vit_") and image_size % int(name.rpartition("_")[2]) == 0:
         options |= {"image_size": image_size}
-    return models.get_model(name, **options)
+    return models.get_model(name, num_classes=classes, **options)
+
+
+def timm_config(name: str) -> Any:
+    """What timm knows of a model's published weights, without a network."""
+    require("timm", f"--model {name}")
+    import timm
+
+    architecture = name.removeprefix(TIMM).partition(".")[0]
+    if not timm.is_model(architecture):
+        close = suggest(architecture, timm.list_models())
+        hint = close if close.startswith("Did") else "timm.list_models() lists them."
+        raise BadInput(f"timm has no model {architecture!r}. {hint}")
+    try:
+        return timm.get_pretrained_cfg(name.removeprefix(TIMM))
+    except RuntimeError:
+        known = timm.list_pretrained(f"{architecture}.*")
+        hint = suggest(name, [TIMM + other for other in known])
+        raise BadInput(f"timm has no weights called {name}. {hint}") from None
+
+
+def timm_arguments(name: str, image_size: int) -> dict[str, Any]:
+    """A vision transformer must be told its input size. timm then adapts the weights to it."""
+    config = timm_config(name)
+    return {"img_size": image_size} if config and config.fixed_input_size else {}
+
+
+def timm_model(name: str, classes: int, image_size: int, **options: Any) -> nn.Module:
+    options |= timm_arguments(name, image_size)
+    import timm
+
+    return timm.create_model(name.removeprefix(TIMM), num_classes=classes, **options)

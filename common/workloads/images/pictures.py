@@ -1,11 +1,12 @@
 """Decoding one image file, whatever its colours, size and orientation."""
 
+import hashlib
+import io
 import warnings
-from pathlib import Path
-from typing import IO
+from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 MAX_PIXELS = 64_000_000
 SUFFIXES = (
@@ -23,25 +24,82 @@ SUFFIXES = (
 )
 # Pillow goes by content, not suffix, and would hand some other formats to outside programs.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
+QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # ours is stricter
 
 
-def decode(file: Path | IO[bytes], at_least: int = 0) -> Image.Image:
-    """The image, upright and in RGB. A large JPEG is decoded smaller, if `at_least` allows."""
-    with Image.open(file, formats=FORMATS) as stored:
-        if stored.width * stored.height > MAX_PIXELS:
-            raise ValueError(f"{stored.width} x {stored.height} is over {MAX_PIXELS} pixels")
-        if at_least:
-            stored.draft("RGB", (at_least, at_least))
-        stored.load()
-        ImageOps.exif_transpose(stored, in_place=True)
-        if stored.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
-            return Image.fromarray((np.asarray(stored) >> 8).astype(np.uint8)).convert("RGB")
-        if stored.mode == "F":
+class Undecodable(Exception):
+    """The bytes are no image that we can use. The message continues a sentence about the file."""
+
+
+@dataclass
+class Inspection:
+    """What one pass over a file finds out."""
+
+    digest: bytes
+    size: tuple[int, int]  # upright width and height
+    plain: bool  # is it an opaque 8-bit JPEG or PNG, which every decoder reads alike?
+    flattened: bool  # did laying it on white change a pixel?
+    sixteen_bits: bool
+    low: int  # the darkest and the brightest value, in the file's own range
+    high: int
+
+
+def decode(data: bytes, at_least: int = 0, grey_bits: int = 16) -> Image.Image:
+    """The image, upright and in RGB. A large JPEG is decoded smaller, if `at_least` allows.
+
+    `grey_bits` is how many of a 16-bit grey image's bits are in use.
+    """
+    image, _ = _load(data, at_least)
+    return _to_rgb(image, grey_bits)
+
+
+def inspect(data: bytes) -> Inspection:
+    image, size = _load(data, at_least=8)
+    sixteen_bits = image.mode.startswith("I")
+    transparent = image.has_transparency_data and not sixteen_bits
+    plain = image.format in ("JPEG", "PNG") and image.mode in ("RGB", "L") and not transparent
+    values = np.asarray(image if sixteen_bits else _to_rgb(image))
+    flattened = transparent and not np.array_equal(
+        values, np.asarray(image.convert("RGBA"))[..., :3]
+    )
+    low, high = int(values.min()), int(values.max())
+    return Inspection(
+        hashlib.sha256(data).digest(), size, plain, flattened, sixteen_bits, low, high
+    )
+
+
+def _load(data: bytes, at_least: int) -> tuple[Image.Image, tuple[int, int]]:
+    """The upright image in its own mode, and the size that it has when it is decoded in full."""
+    try:
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        width, height = image.size
+        if width * height > MAX_PIXELS:
+            raise ValueError(f"{width} x {height} is over {MAX_PIXELS} pixels")
+        if image.mode == "F":
             raise ValueError("floating-point pixels have no fixed range: save 8 or 16 bits")
-        stored.info.pop("transparency", None)
-        return stored if stored.mode == "RGB" else stored.convert("RGB")
+        if at_least:
+            image.draft("RGB", (at_least, at_least))
+        image.load()
+        if image.getexif().get(ExifTags.Base.Orientation) in QUARTER_TURNS:
+            width, height = height, width
+        ImageOps.exif_transpose(image, in_place=True)
+    except UnidentifiedImageError:
+        raise Undecodable("is not an image" if data else "is empty") from None
+    except Exception as error:  # decoders fail in many ways
+        raise Undecodable(str(error)) from None
+    return image, (width, height)
+
+
+def _to_rgb(image: Image.Image, grey_bits: int = 16) -> Image.Image:
+    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
+        values = np.asarray(image, np.int32).clip(0, 2**grey_bits - 1)
+        return Image.fromarray((values << 8 >> grey_bits).astype(np.uint8)).convert("RGB")
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def fit(image: Image.Image, size: int, mirror: bool = False) -> np.ndarray:
@@ -49,3 +107,12 @@ def fit(image: Image.Image, size: int, mirror: bool = False) -> np.ndarray:
     if image.size != (size, size):
         image = ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)
     return np.asarray(ImageOps.mirror(image) if mirror else image)
+
+
+def resize_and_centre_crop(image: Image.Image, resize: int, size: int) -> np.ndarray:
+    """Scale the shorter side to `resize`, and keep the centre. It rounds as torchvision does."""
+    width, height = (side * resize // min(image.size) for side in image.size)
+    left, top = round((width - size) / 2), round((height - size) / 2)
+    across, down = image.width / width, image.height / height
+    box = (left * across, top * down, (left + size) * across, (top + size) * down)
+    return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR, box))
