@@ -11,6 +11,8 @@ COMMANDS = {
     "data": "download, generate, check or tokenize what a job needs",
     "evaluate": "score a run's weights, on its held-out split or on other data",
     "export": "write the weights of a run, finished or not",
+    "predict": "classify images with a run's weights",
+    "pack": "pack a folder of images into tar shards",
     "compare": "say whether runs follow one loss curve, and where they part",
     "report": "plot runs on one HTML page",
     "scale": "time a script on more and more ranks, here or as Slurm jobs",

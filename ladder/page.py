@@ -22,6 +22,14 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums; display: 
 th, td { padding: .3rem .8rem; text-align: right; border-bottom: 1px solid #ddd }
 th:first-child, td:first-child { text-align: left }
 svg { width: 32rem; max-width: 100%; height: auto }
+.scrolls { max-height: 30rem; overflow-y: auto; width: fit-content; max-width: 100% }
+.samples { display: flex; flex-wrap: wrap; gap: .5rem }
+.samples figure { margin: 0; width: 7.5rem; font-size: .85rem; overflow-wrap: anywhere }
+.samples img { width: 100%; image-rendering: pixelated; outline: 1px solid #ddd }
+.matrix { font-size: .85rem }
+.matrix th { border: 0; padding: .2rem .4rem; text-align: center; vertical-align: bottom }
+.matrix th span { writing-mode: vertical-rl; rotate: 180deg }
+.matrix td { border: 1px solid #ddd; padding: .2rem .4rem; min-width: 1.4rem; text-align: center }
 """
 
 Curves = Mapping[str, Mapping[int, float]]  # by name, then by x

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from ladder import page
+from ladder import image_report, page
 from ladder.runs import RunRecord, read_run
 from ladder.table import cell
 
@@ -52,6 +52,9 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     rows = [
         [r.name, *(cell(r.summary.get(k), style) for k, style in COLUMNS.items())] for r in runs
     ]
-    page.write(args.out, "Training runs", [page.table([["run", *COLUMNS], *rows]), *plots(runs)])
+    parts = [page.table([["run", *COLUMNS], *rows]), *plots(runs)]
+    for run, folder in zip(runs, args.runs):
+        parts += image_report.sections(run.name, folder)
+    page.write(args.out, "Training runs", parts)
     print(f"Wrote {args.out}")
     return 0

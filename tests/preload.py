@@ -16,6 +16,7 @@ for name in (
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",
     "peft",
+    "timm",
 ):
     with contextlib.suppress(ImportError):
         importlib.import_module(name)
