@@ -6,7 +6,17 @@ import os
 import tempfile
 from pathlib import Path
 
-NAMES = ("loaders", "loop", "dataset", "recipe", "llm", "memory", "loading", "large_data")
+NAMES = (
+    "loaders",
+    "loop",
+    "dataset",
+    "recipe",
+    "llm",
+    "memory",
+    "loading",
+    "large_data",
+    "many_images",
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -2,7 +2,8 @@
 
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import redirect_stdout
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
@@ -18,17 +19,23 @@ from benchmarks.harness import cifar, race, run
 from common.images import Images
 
 
-def per_sample(size: int, *first: Any) -> Any:
-    moves = [transforms.RandomCrop(size, size // 16), transforms.RandomHorizontalFlip()]
-    numbers = [transforms.ToTensor(), transforms.Normalize([0.5] * 3, [0.25] * 3)]
-    return transforms.Compose([*first, *moves, *numbers])
+def per_sample(*crops: Any) -> Any:
+    return transforms.Compose(
+        [
+            *crops,
+            transforms.RandomHorizontalFlip(),
+            transforms.ToTensor(),
+            transforms.Normalize([0.5] * 3, [0.25] * 3),
+        ]
+    )
 
 
 class InMemory(Dataset[Any]):
     """As torchvision's CIFAR10 holds and serves its images."""
 
     def __init__(self, workload: Images) -> None:
-        self.pixels, self.transform = workload.source.squares(32)["train"].copy(), per_sample(32)
+        self.pixels = workload.source.squares(32)["train"].copy()
+        self.transform = per_sample(transforms.RandomCrop(32, padding=2))
 
     def __len__(self) -> int:
         return len(self.pixels)
@@ -50,8 +57,7 @@ def ours(workload: Images, timed: int) -> float:
     return rate(workload.load("train", picks), workload.cfg.batch_size, timed)
 
 
-def main(folder: Path) -> None:
-    torch.set_num_threads(1)
+def race_from_memory() -> None:
     small = Images(common.Settings(data=cifar(), precision="fp32", loader="memory"), common.World())
     usual = DataLoader(InMemory(small), 128, shuffle=True)
     rivals = {
@@ -60,13 +66,43 @@ def main(folder: Path) -> None:
     }
     race("CIFAR images/s, one core", "40 x", rivals, rounds=5)
 
-    sizes = ["--num-images", "2400", "--image-size", "400"]
-    run([sys.executable, "-m", "ladder", "data", "pseudo", *sizes, "--out", str(folder)])
-    fit = per_sample(224, transforms.Resize(224), transforms.CenterCrop(224))
-    usual = DataLoader(datasets.ImageFolder(folder / "train", fit), 32, shuffle=True, num_workers=2)
-    rivals = {"ImageFolder + DataLoader": partial(rate, usual, 32, 50)}
+
+def streaming(data: Path, loader: str, augment: str) -> Callable[[], float]:
+    cfg = common.Settings(data=str(data), precision="fp32", image_size=224, batch_size=32)
+    cfg.loader, cfg.workers, cfg.augment = loader, 2, augment
+    with redirect_stdout(None):
+        return partial(ours, Images(cfg, common.World()), 50)
+
+
+def image_folder(data: Path, transform: Any) -> Callable[[], float]:
+    dataset = datasets.ImageFolder(data / "train", transform)
+    return partial(rate, DataLoader(dataset, 32, shuffle=True, num_workers=2), 32, 50)
+
+
+def race_from_files(files: Path) -> None:
+    shift = per_sample(
+        transforms.Resize(224), transforms.CenterCrop(224), transforms.RandomCrop(224, 14)
+    )
+    rivals = {"ImageFolder + DataLoader": image_folder(files, shift)}
     for loader in "torch", "dali":
-        cfg = common.Settings(data=str(folder), precision="fp32", image_size=224, batch_size=32)
-        cfg.loader, cfg.workers = loader, 2
-        rivals[loader] = partial(ours, Images(cfg, common.World()), 50)
+        rivals[loader] = streaming(files, loader, "shift")
     race("400-pixel JPEG files to 224 x 224, images/s, two workers", "1.3 x", rivals)
+
+
+def race_crops(files: Path, shards: Path) -> None:
+    crop = per_sample(transforms.RandomResizedCrop(224))
+    rivals = {"ImageFolder + RandomResizedCrop": image_folder(files, crop)}
+    for loader in "torch", "dali":
+        rivals[f"{loader}, files"] = streaming(files, loader, "crop")
+        rivals[f"{loader}, shards"] = streaming(shards, loader, "crop")
+    race("The same with --augment crop", "1.3 x, and shards no slower", rivals, rounds=5)
+
+
+def main(folder: Path) -> None:
+    torch.set_num_threads(1)
+    race_from_memory()
+    files, shards, ladder = folder / "files", folder / "shards", [sys.executable, "-m", "ladder"]
+    run([*ladder, "data", "pseudo", "--num-images=2400", "--image-size=400", "--out", str(files)])
+    run([*ladder, "pack", str(files), "--out", str(shards)])
+    race_from_files(files)
+    race_crops(files, shards)
