@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
+    FSDPModule,
     MixedPrecisionPolicy,
     OffloadPolicy,
     fully_shard,
@@ -58,6 +59,9 @@ def main() -> None:
         # A block is gathered just before it runs, and let go just after.
         fully_shard(block, mesh=mesh, mp_policy=precision, offload_policy=offload)
     fully_shard(model, mesh=mesh, mp_policy=precision, offload_policy=offload)  # what is left
+    fsdp = cast(FSDPModule, model)  # the same model, which fully_shard has given more methods
+    if not cfg.reshard:  # keep the gathered weights for the whole step: less traffic, more memory
+        fsdp.set_reshard_after_forward(False)
     workload.fill(model)  # only now: each rank keeps its own slice of each weight
     if cfg.compile:
         model.compile()
@@ -91,13 +95,17 @@ def main() -> None:
             loss = torch.zeros((), dtype=cfg.weight_dtype, device=device)
             # Unlike DDP, we reduce after every micro-batch. Waiting until the last one would make
             # each rank hold the whole model's gradients.
-            for batch in step.micro_batches:
+            for number, batch in enumerate(step.micro_batches, start=1):
+                is_last = number == step.passes
+                fsdp.set_requires_all_reduce(is_last)  # a grid's rows need to talk once a step
+                fsdp.set_reshard_after_backward(is_last or cfg.reshard)
                 with autocast():
                     share = workload.loss(model, batch) / step.count
                 # The shares must be added up, but FSDP averages: undo its division.
                 scaler.scale(share * world.size).backward()
                 loss += share.detach()  # not .item(), which would wait for the GPU
-            dist.all_reduce(loss)  # for the log only
+            if step.log:  # training needs only the gradients, so most steps can skip this
+                dist.all_reduce(loss)
 
             scaler.unscale_(optimizer)  # first, or we would clip the scaled gradients
             # Each rank has the norm of its own slices. Clip by the norm of the whole.

@@ -74,7 +74,8 @@ def main() -> None:
                     # The shares must be added up, but DDP averages: undo its division.
                     scaler.scale(share * world.size).backward()
                 loss += share.detach()  # not .item(), which would wait for the GPU
-            dist.all_reduce(loss)  # for the log only
+            if step.log:  # training needs only the gradients, so most steps can skip this
+                dist.all_reduce(loss)
 
             scaler.unscale_(optimizer)  # first, or we would clip the scaled gradients
             grad_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), workload.max_grad_norm)

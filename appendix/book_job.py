@@ -10,6 +10,7 @@ from appendix.record import Record, default_folder
 from common.resume import identity
 from common.runtime import signals
 from common.runtime.team import Team
+from common.runtime.vote import Vote
 
 # The flags that common.Run acts on. A script that saves in its own way has none of them.
 RUN_FLAGS = ("keep_best", "patience", "init_from", "wandb", "corrected_data")
@@ -54,7 +55,8 @@ class Watch:
 
     def save_is_due(self) -> bool:
         overdue = time.monotonic() - self.saved_at > self.seconds
-        self.stop, save = signals.agree(self.team, overdue)
+        decision = Vote(self.team, save=overdue).result()
+        self.stop, save = decision.signal, decision.save
         if save:
             self.saved_at = time.monotonic()
         return bool(self.stop or save)

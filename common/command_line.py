@@ -153,8 +153,8 @@ def _drop_what_no_longer_applies(
             "auto, or --device cpu if you mean it."
         )
     if not sharded:
-        for name in "cpu_offload", "shard_size":
-            if in_file.pop(name, "false") != "false":
+        for name, usual in ("cpu_offload", "false"), ("shard_size", "0"), ("reshard", "true"):
+            if in_file.pop(name, usual) != usual:
                 say(f"Only chapter 05 shards: leaving out {name} from {path}")
     if "epochs" in typed:
         in_file.pop("steps", None)  # or it would win over the flag
@@ -197,8 +197,10 @@ def _expanded(path: str) -> str:
 
 
 def _check_combination(cfg: Settings, *, sharded: bool) -> None:
-    if not sharded and (cfg.cpu_offload or cfg.shard_size):
-        raise BadInput("--cpu-offload and --shard-size need FSDP: use 05_fsdp/train.py")
+    if not sharded and (cfg.cpu_offload or cfg.shard_size or not cfg.reshard):
+        raise BadInput(
+            "--cpu-offload, --shard-size and --no-reshard need FSDP: use 05_fsdp/train.py"
+        )
     if cfg.keep_best and not re.fullmatch("(min|max):.+", cfg.keep_best):
         raise BadInput(
             f"--keep-best must be min:NAME or max:NAME, as in min:val_loss, not {cfg.keep_best!r}"

@@ -45,7 +45,7 @@ class LoadFailure(Failure):
 def diverged(what: str, step: int) -> Failure:
     return Failure(
         f"training has diverged: by step {step}, {what} is not finite. Nothing bad was saved. "
-        "Lower --lr, with a new --out; in fp16, try --precision bf16."
+        "Lower --lr, with a new --out. In fp16, try --precision fp32, or bf16 on an A100 or newer."
     )
 
 

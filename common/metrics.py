@@ -97,7 +97,7 @@ class Metrics:
         # We count on the device, because an `if` would have to wait for the GPU.
         is_bad = ~(grad_norm + loss).isfinite()
         self._bad_steps_in_a_row = (self._bad_steps_in_a_row + 1) * is_bad
-        if step.number % self.cfg.log_every == 0 or step.number == self.total:
+        if step.log:
             self._write_step(loss, grad_norm, more)
             allowed = MAX_SKIPPED if self.cfg.precision == "fp16" else 1
             if self._bad_steps_in_a_row.item() >= allowed:

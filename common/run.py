@@ -24,8 +24,9 @@ from common.runtime import roll_call, signals
 from common.runtime.console import say
 from common.runtime.folder import RunFolder, default_path
 from common.runtime.team import Team
+from common.runtime.vote import Decision, Vote
 from common.runtime.watchdog import Watchdog
-from common.steps import Step, make_steps, total_steps
+from common.steps import Feed, Step, total_steps
 from common.summary import Summary
 from common.torch_compat import average_by_summing
 from common.trial import check_optimizer, check_workload
@@ -108,35 +109,53 @@ class Run:
             return
         self._checkpoints.check_nothing_was_lost()
         self._metrics.clock.lap()
-        saved_at = time.monotonic()
-        with closing(make_steps(self._workload, self._model, numbers, self._metrics.clock)) as todo:
+        self._saved_at = time.monotonic()
+        feed = Feed(self._workload, self._model, numbers, self._metrics.clock)
+        with closing(feed.steps()) as todo:
             step: Step | None = next(todo)
             while step is not None:
+                vote = Vote(self._team, save=self._save_is_due(), data_failed=feed.will_fail)
                 self._metrics.begin_step()
                 yield step
                 self._metrics.end_step(step)
                 if step.number == numbers[0]:
                     self._checkpoints.warn_of_unsaved_state()
+                # An evaluation may have taken long, so the vote from before it is out of date.
+                vote_again = step.evaluate or step.number == last or self._team.size == 1
 
-                # Taking the next step reads its first batch. If that fails, we can still save.
                 failure = None
                 try:
-                    step = next(todo, None)
+                    step = next(todo, None)  # this reads the step's first batch
                 except LoadFailure as error:
                     failure = error
-
-                # A signal may reach one rank only, and clocks differ. So all ranks decide together.
-                overdue = time.monotonic() - saved_at > 60 * cfg.checkpoint_minutes
-                self._signal, any_overdue, any_failed, any_finishing = signals.agree(
-                    self._team, overdue, failure is not None, self._wants_to_finish
-                )
-                if any_failed:
-                    raise self._saved(next(filter(None, self._team.all_gather(failure))))
-                if self._signal or any_finishing:
+                decision = vote.result()
+                if vote_again:
+                    decision = Vote(
+                        self._team,
+                        save=self._save_is_due(),
+                        data_failed=failure is not None,
+                        finish=self._wants_to_finish,
+                    ).result()
+                if not self._act_on(decision, failure):
                     return
-                if any_overdue or (cfg.checkpoint_every and self.step % cfg.checkpoint_every == 0):
-                    self._save()
-                    saved_at = time.monotonic()
+
+    def _save_is_due(self) -> bool:
+        return time.monotonic() - self._saved_at > 60 * self._workload.cfg.checkpoint_minutes
+
+    def _act_on(self, decision: Decision, failure: LoadFailure | None) -> bool:
+        """Returns whether to go on."""
+        if decision.data_failed:
+            raise self._saved(next(filter(None, self._team.all_gather(failure))))
+        if failure:  # the other ranks have not heard of it, and have begun the next step
+            raise failure
+        self._signal = decision.signal
+        if decision.signal or decision.finish or self._wants_to_finish:
+            return False
+        every = self._workload.cfg.checkpoint_every
+        if decision.save or (every and self.step % every == 0):
+            self._save()
+            self._saved_at = time.monotonic()
+        return True
 
     def log(
         self, step: Step, loss: torch.Tensor, grad_norm: torch.Tensor, **more: SupportsFloat
@@ -155,7 +174,7 @@ class Run:
         return scores
 
     def finish(self) -> None:
-        """Make this step the last. The run then counts as finished, and exports its model."""
+        """Call this on every rank to make this step the last. The run then exports its model."""
         self._wants_to_finish = True
 
     def __exit__(

@@ -125,7 +125,12 @@ class Settings:
     lora_targets: str = flag(
         "", "llm: layers to adapt, with commas (default: all linear ones)", fixed=True
     )
+    attention: str = flag(
+        "auto", "llm: within each record, or by a mask", choices=("auto", "records", "mask")
+    )
 
+    reshard: bool = flag(True, "chapter 05: --no-reshard keeps the gathered weights for a step")
+    share_gpu: bool = flag(False, "chapters 04 to 06: let two ranks rehearse on one GPU")
     corrected_data: bool = flag(False, "resume an older run whose data is now read differently")
 
     # These are not flags.
@@ -160,7 +165,7 @@ class Settings:
         for spec in FLAGS.values():
             value = getattr(self, spec.name)
             is_unset = spec.type in (int, float) and value < spec.metadata["least"]
-            if spec.name not in ("out", "stop_after"):
+            if spec.name not in ("out", "stop_after", "share_gpu"):
                 config[spec.name] = None if is_unset else value
         return config | {name: getattr(self, name) for name in self.options}
 

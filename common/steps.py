@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,41 +26,21 @@ class Step:
     passes: int  # how many micro-batches this rank has
     micro_batches: Iterator[Any]  # take each one just before its forward pass
     evaluate: bool  # is an evaluation due after this step?
+    log: bool = True  # will run.log write this step's loss down?
 
 
 def total_steps(workload: Workload) -> int:
     return workload.cfg.steps or workload.cfg.epochs * workload.sampler().steps_per_epoch
 
 
-def make_steps(
-    workload: Workload, model: nn.Module, numbers: range, clock: Stopwatch
-) -> Generator[Step, None, None]:
-    sampler, total = workload.sampler(), total_steps(workload)
-    eval_every = workload.cfg.eval_every or sampler.steps_per_epoch
-    feed = _Feed(workload, model, numbers, clock)
-    for number in numbers:
-        micro_batches = feed.begin_step(number)
-        try:
-            yield Step(
-                number=number,
-                lr=workload.learning_rate(number, total),
-                count=workload.count(sampler.batch(number)),
-                passes=len(feed.passes),
-                micro_batches=micro_batches,
-                evaluate=number % eval_every == 0 or number == total,
-            )
-        finally:
-            micro_batches.close()
-        feed.end_step()
-
-
-class _Feed:
+class Feed:
     """Hands out this rank's micro-batches, and sets the scene for the pass over each."""
 
     def __init__(
         self, workload: Workload, model: nn.Module, numbers: range, clock: Stopwatch
     ) -> None:
         self.workload = workload
+        self.numbers = numbers
         self.clock = clock
         self.sampler = workload.sampler()
         self.passes = self.sampler.passes()
@@ -68,21 +49,46 @@ class _Feed:
         # what the earlier ones did to the buffers.
         accumulates_alone = workload.world.size == 1 and len(self.passes) > 1
         self.undoable = list(stored_buffers(model).values()) if accumulates_alone else []
+        # If a step is one batch, we keep the next in hand. The ranks then hear of a bad file a step
+        # ahead, and can all save. A user's own `load` may reuse its tensors, so there we do not.
+        is_our_loader = type(workload).load.__module__.startswith("common.")
+        self.reads_ahead = is_our_loader and workload.world.size > 1 and len(self.passes) == 1
+        self.in_hand: list[Any] = []  # that batch, or the failure to read it
         picks = (pick for number in numbers for pick in self.sampler.training(number))
         with signals.blocked():
             self.batches = iter(workload.load("train", picks))
 
-    def begin_step(self, number: int) -> Generator[Any, None, None]:
-        self.read_in_step = 0
-        self.nodes_at_draws: list[int] = []
-        return self._micro_batches(number, self._read())
+    def steps(self) -> Generator[Step, None, None]:
+        workload, cfg, total = self.workload, self.workload.cfg, total_steps(self.workload)
+        eval_every = cfg.eval_every or self.sampler.steps_per_epoch
+        for number in self.numbers:
+            self.taken_in_step = 0
+            self.nodes_at_draws: list[int] = []
+            with closing(self._micro_batches(number, self._take())) as micro_batches:
+                if self.reads_ahead and number != self.numbers[-1]:
+                    self.in_hand.append(self._read())
+                yield Step(
+                    number=number,
+                    lr=workload.learning_rate(number, total),
+                    count=workload.count(self.sampler.batch(number)),
+                    passes=len(self.passes),
+                    micro_batches=micro_batches,
+                    evaluate=number % eval_every == 0 or number == total,
+                    log=number % cfg.log_every == 0 or number == total,
+                )
+            self._end_step()
+
+    @property
+    def will_fail(self) -> bool:
+        """Whether the next step's batch is known to be unreadable."""
+        return any(isinstance(batch, LoadFailure) for batch in self.in_hand)
 
     def _micro_batches(self, step: int, batch: Any) -> Generator[Any, None, None]:
         before = [buffer.clone() for buffer in self.undoable]
         for position, micro_batch_numbers in enumerate(self.passes):
             if position > 0:
                 try:
-                    batch = self._read()
+                    batch = self._take()
                 except LoadFailure:
                     for buffer, old in zip(self.undoable, before):
                         buffer.data.copy_(old)
@@ -97,21 +103,28 @@ class _Feed:
                 yield batch
         self.nodes_at_draws.append(graph_nodes_made())
 
+    def _take(self) -> Any:
+        batch = self.in_hand.pop() if self.in_hand else self._read()
+        if isinstance(batch, LoadFailure):
+            raise batch
+        self.taken_in_step += 1
+        return batch
+
     def _read(self) -> Any:
+        """The next batch, or the failure to read it."""
         began = time.perf_counter()
         try:
             with signals.blocked():  # in case the workload starts worker processes
                 batch = next(self.batches)
         except StopIteration:
             message = f"{where(self.workload, 'load')} must yield one batch for each pick"
-            raise LoadFailure.of(BadInput(message)) from None
+            return LoadFailure.of(BadInput(message))
         except Exception as error:
-            raise LoadFailure.of(error) from None
-        self.read_in_step += 1
+            return LoadFailure.of(error)
         self.clock.data_seconds += time.perf_counter() - began
         return batch
 
-    def end_step(self) -> None:
+    def _end_step(self) -> None:
         if self._was_drawn_ahead() and (self.statistics or self._used_randomness()):
             raise BadInput(
                 "the script drew micro-batches ahead of their forward passes, as "
@@ -120,8 +133,8 @@ class _Feed:
                 "examples/gan.py shows how to use a batch twice."
             )
         # What the script has skipped must not go to the next step.
-        while self.read_in_step < len(self.passes):
-            self._read()
+        while self.taken_in_step < len(self.passes):
+            self._take()
 
     def _was_drawn_ahead(self) -> bool:
         """No pass was run between the first two draws, and one was run after the very last."""

@@ -15,8 +15,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from common import resume
 from common.metrics import Metrics
-from common.performance.diagnosis import Hardware, RankTimes, describe, diagnose
+from common.performance.diagnosis import Hardware, RankTimes, advice_for_loader, describe, diagnose
 from common.performance.stopwatch import peak_memory_mb
+from common.runtime import shared_gpu
 from common.runtime.console import say
 from common.runtime.folder import RunFolder, provenance
 from common.runtime.nested import map_leaves
@@ -103,7 +104,15 @@ class Summary:
             flops = self.team.on_rank_zero(lambda: flops_per_sample(self.workload))
             if flops:
                 flops_per_s = flops * self.workload.cfg.batch_size * clock.rate()
-        return diagnose(ranks, self.hardware, flops_per_s, self.metrics.communication_share)
+        cfg = self.workload.cfg
+        found = diagnose(
+            ranks,
+            self.hardware,
+            flops_per_s,
+            self.metrics.communication_share,
+            advice_for_loader(cfg.loader if cfg.workload != "llm" else "auto"),
+        )
+        return found | {"mfu": None, "advice": shared_gpu.WARNING} if cfg.share_gpu else found
 
 
 def flops_per_sample(workload: Workload) -> float | None:

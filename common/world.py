@@ -10,7 +10,7 @@ from datetime import timedelta
 import torch
 
 from common.errors import BadInput
-from common.runtime import roll_call
+from common.runtime import roll_call, shared_gpu
 from common.runtime.console import say
 from common.runtime.launcher import (
     Launch,
@@ -72,22 +72,37 @@ def find_world(cfg: Settings, *, distributed: bool = False, all_gpus: bool = Fal
             f"{launch.launcher} started {launch.size} ranks, but this script is one process: each "
             "would train alone. Start one task, or use chapter 04 (04_ddp/train.py)."
         )
+    if cfg.share_gpu and launch.size == 1:
+        raise BadInput(
+            "--share-gpu is for two ranks: use torchrun --nproc-per-node 2, in chapter 04"
+        )
     os.environ.update(RANK=str(launch.rank), WORLD_SIZE=str(launch.size))
 
     devices: tuple[torch.device, ...] = (torch.device("cpu"),)
     if _use_cuda(cfg.device):
         visible = torch.cuda.device_count()
-        indices = range(visible) if all_gpus else [gpu_index(launch, visible)]
+        if all_gpus:
+            indices = list(range(visible))
+        elif cfg.share_gpu:
+            indices = [shared_gpu.shared_gpu_index(launch, visible)]
+            os.environ.update(shared_gpu.nccl_settings(torch.cuda.nccl.version(), launch.rank))
+            say(f"Warning: {shared_gpu.WARNING}")
+        else:
+            indices = [gpu_index(launch, visible)]
         devices = tuple(torch.device("cuda", index) for index in indices)
         if launch.launcher == "srun" and distributed and visible > launch.local_size:
             say(f"{visible - launch.local_size} GPU(s) a node will idle: raise --ntasks-per-node")
         torch.cuda.set_device(devices[0])  # before anything lands on GPU 0 by default
+    elif cfg.share_gpu:
+        raise BadInput("--share-gpu needs a GPU. On a CPU, several ranks run without it.")
     cfg.device = devices[0].type
     if cfg.precision == "auto":
         cfg.precision = _best_precision(devices[0])
     if cfg.cpu_offload and cfg.precision == "fp16" and cfg.device == "cuda":
         # The scaler's copies from the GPU to the gradients on the CPU are not waited for.
-        raise BadInput("--cpu-offload is not safe in fp16: pass --precision bf16 or fp32")
+        raise BadInput(
+            "--cpu-offload is not safe in fp16: pass --precision fp32, or bf16 if the GPU has it"
+        )
 
     cores = cores_per_rank(os.environ, launch)
     if "OMP_NUM_THREADS" not in os.environ:
@@ -119,7 +134,8 @@ def gpu_index(launch: Launch, visible: int) -> int:
     if launch.local_rank >= visible:
         raise BadInput(
             f"local rank {launch.local_rank} has no GPU of its own: {visible} visible. Start at "
-            f"most {visible} rank(s) a node, ask for more GPUs, or rehearse with --device cpu."
+            f"most {visible} rank(s) a node, ask for more GPUs, or rehearse with --share-gpu or "
+            "--device cpu."
         )
     return launch.local_rank
 

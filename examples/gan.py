@@ -106,7 +106,8 @@ def main() -> None:
                     d_share = (F.softplus(-on_real) + F.softplus(on_fake)).sum() / step.count
                     (d_share * world.size).backward()
                 losses += torch.stack([g_share, d_share]).detach()
-            dist.all_reduce(losses)  # for the log only
+            if step.log:
+                dist.all_reduce(losses)
 
             grad_norm = nn.utils.clip_grad_norm_(generator.parameters(), workload.max_grad_norm)
             for group in g_optimizer.param_groups:

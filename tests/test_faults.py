@@ -115,9 +115,9 @@ def test_with_no_whole_checkpoint_it_refuses_and_touches_nothing(stopped):
 def test_a_signal_sent_twice_stops_all_ranks_at_one_step(
     name, rank, code, status, unbroken, tmp_path
 ):
-    fault = at_step(5, f"[os.kill(os.getpid(), signal.{name}) for _ in range(2)]", rank)
+    fault = at_step(3, f"[os.kill(os.getpid(), signal.{name}) for _ in range(2)]", rank)
     summary = train(5, tmp_path, *EXACT_LINE, ranks=2, before=fault, code=code).summary
-    assert (summary["status"], summary["step"]) == (status, 5)
+    assert (summary["status"], summary["step"]) == (status, 4)
     assert distance(train(4, tmp_path, *EXACT_LINE, ranks=2), unbroken) < 1e-9
 
 
@@ -128,7 +128,7 @@ def test_a_signal_to_loader_workers_too(name, code, jobs, tmp_path):
     )
     flags = ["--loader", "torch", "--workers", 2]
     train(4, tmp_path, *jobs["images"], *flags, ranks=2, before=fault, code=code)
-    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000003"]
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000004"]
 
 
 @pytest.mark.parametrize(("name", "code"), [("SIGUSR1", 0), ("SIGTERM", 143)])
@@ -291,7 +291,7 @@ def test_checkpoints_are_taken_by_time(tmp_path):
         "--stop-after",
         6,
         ranks=2,
-        before=at_step(4, "time.sleep(2)", 1),
+        before=at_step(3, "time.sleep(2)", 1),
     )
     assert sorted(path.name[-2:] for path in tmp_path.glob("checkpoints/*")) == ["04", "06"]
 

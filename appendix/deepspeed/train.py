@@ -15,7 +15,7 @@ import common
 from appendix import book_job
 from common.steps import total_steps
 
-WITHOUT = (*book_job.RUN_FLAGS, "compile", "tensorboard", "shard_size")
+WITHOUT = (*book_job.RUN_FLAGS, "compile", "tensorboard", "shard_size", "reshard")
 
 
 def configuration(workload: common.Workload, stage: int) -> dict[str, Any]:

@@ -44,7 +44,7 @@ def check_fits(model: Any, block: torch.nn.Module, parts: int) -> None:
 def main() -> None:
     own = book_job.flags()
     own.add_argument("--tensor-parallel", type=int, default=2, help="ranks per group (default: 2)")
-    without = ("shard_size", "lora_rank")
+    without = ("shard_size", "reshard", "lora_rank")
     args, cfg = book_job.read_settings(own, without=without, workload="llm", sharded=True)
     world = common.find_world(cfg, distributed=True)  # asks torchrun, srun or mpirun
     parts = args.tensor_parallel
@@ -123,7 +123,8 @@ def main() -> None:
                 # The shares must be added up, but FSDP averages: undo its division.
                 scaler.scale(share * groups.size).backward()
                 loss += share.detach()  # not .item(), which would wait for the GPU
-            dist.all_reduce(loss, group=mesh.get_group())  # for the log only
+            if step.log:
+                dist.all_reduce(loss, group=mesh.get_group())
 
             scaler.unscale_(optimizer)  # first, or we would clip the scaled gradients
             weights: list[Any] = list(model.parameters())

@@ -42,7 +42,11 @@ class Hardware:
 
 
 def diagnose(
-    ranks: list[RankTimes], hardware: Hardware, flops_per_s: float | None, talking: float | None
+    ranks: list[RankTimes],
+    hardware: Hardware,
+    flops_per_s: float | None,
+    talking: float | None,
+    loader_advice: str,
 ) -> dict[str, Any]:
     """Fields for summary.json. `talking` is the share of the time spent in collectives."""
     # Ranks wait for each other, so all take equally long. The slowest is the one that spends most
@@ -63,14 +67,16 @@ def diagnose(
         "mfu": flops_per_s / peak if flops_per_s and peak else None,
     }
     has_straggler = max(own_seconds) - statistics.median_low(own_seconds) > 0.2 * seconds
-    return found | {"advice": advise(found, hardware, has_straggler=has_straggler)}
+    return found | {"advice": advise(found, hardware, loader_advice, has_straggler=has_straggler)}
 
 
-def advise(found: dict[str, Any], hardware: Hardware, *, has_straggler: bool) -> str:
+def advise(
+    found: dict[str, Any], hardware: Hardware, loader_advice: str, *, has_straggler: bool
+) -> str:
     if has_straggler:
         return f"rank {found['slowest_rank']} holds the others up: check its cores and disk."
     if found["data_wait_share"] > 0.2:
-        return "the loader is slow: try more --workers and cores, --loader dali, or LADDER_STAGE."
+        return f"the loader is slow: {loader_advice}"
     if (found["communication_share"] or 0) > 0.3:
         return "the ranks talk a lot: try a larger --batch-size, or fewer nodes."
     if not hardware.gpu:
@@ -82,6 +88,15 @@ def advise(found: dict[str, Any], hardware: Hardware, *, has_straggler: bool) ->
     if found["mfu"] < 0.3:
         return "the GPU has room: try a larger --micro-batch-size, then --compile and --profile."
     return "the GPUs are well used. `ladder scale` shows whether more would pay."
+
+
+def advice_for_loader(loader: str) -> str:
+    """Only images have a choice of loaders. For other data, `loader` is "auto"."""
+    if loader == "memory":
+        return "it is a lookup in memory, so try a larger --micro-batch-size."
+    if loader == "torch":
+        return "try more --workers and cores, --loader dali, or LADDER_STAGE."
+    return "try more --workers and cores, or data on the node's own disk."
 
 
 def describe(found: dict[str, Any]) -> str:

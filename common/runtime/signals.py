@@ -10,7 +10,6 @@ from pathlib import Path
 from types import FrameType
 
 from common.runtime import console
-from common.runtime.team import Team
 
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
 
@@ -45,12 +44,6 @@ def received() -> int:
     if console.output_is_closed:
         _take_note(signal.SIGPIPE, None)
     return _received
-
-
-def agree(team: Team, *flags: bool) -> list[int]:
-    """The most urgent signal that any rank has received, then whether any rank set each flag."""
-    priority, *any_rank = team.all_reduce_max([SIGNAL_PRIORITY.index(received()), *flags])
-    return [SIGNAL_PRIORITY[priority], *any_rank]
 
 
 def ask_for_requeue(run_folder: Path) -> None:

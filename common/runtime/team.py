@@ -8,7 +8,6 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
 from common.errors import Failure
@@ -33,13 +32,6 @@ class Team:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, self.group)
         return values
-
-    def all_reduce_max(self, numbers: list[int]) -> list[int]:
-        if self.size == 1:
-            return numbers
-        tensor = torch.tensor(numbers)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group)
-        return tensor.tolist()
 
     def on_every_rank(self, chore: Callable[[], T]) -> list[T]:
         """Every rank's result. If the chore fails on one, it fails on all."""
