@@ -1,4 +1,9 @@
-"""Real GPU runs: `make gpu-check`. They need neither a network, `datasets` nor DALI."""
+"""Real GPU runs: `make gpu-check`. They need neither a network, `datasets` nor DALI.
+
+LADDER_TEST_REHEARSAL runs them on the CPU, which finds mistakes in the tests and nothing more.
+"""
+
+import os
 
 import pytest
 import torch
@@ -7,16 +12,17 @@ from ladder.book import first_gpus
 
 from helpers import distance, train
 
-GPUS = torch.cuda.device_count()
+DEVICE = "cpu" if os.environ.get("LADDER_TEST_REHEARSAL") else "cuda"
+GPUS = torch.cuda.device_count() if DEVICE == "cuda" else 1
 RANKS = 4 if GPUS >= 4 else min(GPUS, 2)
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="needs an NVIDIA GPU")]
 both = pytest.mark.parametrize("workload", ["images", "llm"])
 
 
 def on_gpu(chapter, out, *flags, **options):
-    env = {"LADDER_DEVICE": "cuda", **first_gpus(RANKS)}
+    env = {"LADDER_DEVICE": DEVICE, **first_gpus(RANKS)}
     run = train(chapter, out, *flags, ranks=RANKS if chapter > 3 else 1, env=env, **options)
-    assert run.summary["device"] == "cuda"
+    assert run.summary["device"] == DEVICE
     return run
 
 
@@ -45,11 +51,17 @@ def test_pretrained_weights_stream_in(flags, pretrained, jobs, tmp_path):
 
 @pytest.mark.parametrize(
     ("chapter", "flags"),
-    [(3, ["--lora-rank", 2]), (5, ["--shard-size", 1]), (5, ["--cpu-offload"])],
+    [
+        (3, ["--lora-rank", 2]),
+        (5, ["--shard-size", 1]),
+        (5, ["--cpu-offload"]),
+        (5, ["--no-reshard"]),
+    ],
     ids=str,
 )
 def test_options_train_and_resume(chapter, flags, jobs, tmp_path):
-    precision = "fp32" if torch.cuda.get_device_capability() < (8, 0) else "bf16"
+    has_bf16 = DEVICE == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
+    precision = "bf16" if has_bf16 else "fp32"
     job = [*jobs["llm"], "--precision", precision, "--lr", 1e-2, *flags]
     on_gpu(chapter, tmp_path, *job, "--stop-after", 5)
     losses = on_gpu(chapter, tmp_path, *job).values("loss")
@@ -60,7 +72,8 @@ NO_SYNC = """
 import torch, common
 log = common.Run.log
 def watched(self, step, *rest):
-    torch.cuda.set_sync_debug_mode("error" if 4 <= step.number < 8 else "default")
+    if torch.cuda.is_initialized():
+        torch.cuda.set_sync_debug_mode("error" if 4 <= step.number < 8 else "default")
     log(self, step, *rest)
 common.Run.log = watched
 """

@@ -75,6 +75,32 @@ def test_an_installed_copy_tours_and_starts_a_project(source, pictures, tmp_path
     assert "agree to" in shell(command, "tour", "--data", pictures, "--steps", 2, **outside)
     shell(command, "new", "05_fsdp", "mine", **outside)
     assert (tmp_path / "mine/slurm/bin/shielded").stat().st_mode & 0o100
+    assert (tmp_path / "mine/setup.sh").stat().st_mode & 0o100
     bare, inside = venv_without_the_book(tmp_path / "bare"), outside | {"cwd": tmp_path / "mine"}
     assert "Finished" in shell(bare, "train.py", "--workload", "my_workload.py", **inside)
     assert "Ready" in shell(bare, "-m", "ladder", "data", pictures, **inside)
+
+
+def readme_commands(project):
+    """All but those for a real cluster."""
+    text = (project / "README.md").read_text().partition("## On a real cluster")[0]
+    return "".join(re.findall(r"```sh\n(.*?)```", text, re.S))
+
+
+@pytest.mark.slow
+@pytest.mark.slurm
+def test_a_project_from_a_wheel_does_what_its_readme_says(tmp_path, tmp_path_factory):
+    """`make setup` is told to keep this torch, which saves downloading it again."""
+    python, outside = venv_without_the_book(tmp_path / "venv"), {"cwd": tmp_path, "env": ALONE}
+    shell(python, "-m", "pip", "wheel", "--no-deps", ROOT, **outside)
+    install = ["-m", "pip", "install", "--no-deps", "--ignore-installed", *tmp_path.glob("*.whl")]
+    shell(python, *install, **outside)
+    shell(python.with_name("ladder"), "new", "04_ddp", "mine", **outside)
+
+    commands = readme_commands(tmp_path / "mine")
+    commands = commands.replace("make setup", f"make setup TORCH=existing PYTHON={python}")
+    env = ALONE | {"LADDER_RUNS": "", "LADDER_CLUSTER_DIR": tmp_path_factory.mktemp("own")}
+    output = shell("bash", "-exc", commands, cwd=tmp_path / "mine", env=env, timeout=1500)
+    assert "runs/two follows runs/one" in output and "on the held-out split" in output
+    (job,) = (tmp_path / "mine" / "runs").glob("mine-job*")
+    assert (Result(job).summary["status"], Result(job).summary["world_size"]) == ("finished", 4)

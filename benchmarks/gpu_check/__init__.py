@@ -1,0 +1,1 @@
+"""`make gpu-check`: see docs/gpu-check.md."""
