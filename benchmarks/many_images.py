@@ -1,14 +1,15 @@
 """Ten times as many images: how preparation's time and a streaming run's memory grow."""
 
 import os
-import shutil
 import sys
 import time
+from itertools import cycle
 from pathlib import Path
 from unittest.mock import patch
 
 from benchmarks.harness import run, train
 
+COUNTS = (50_000, 500_000)
 LADDER = [sys.executable, "-m", "ladder"]
 # This runs a command, and prints the peak memory of that command alone.
 PEAK = """
@@ -28,15 +29,32 @@ def measure(name: str, data: Path) -> None:
     print(f"  {name:20}{prepared}; trains in {training:5.0f} MB", flush=True)
 
 
+def repeat(originals: list[Path], count: int, folder: Path) -> None:
+    """Hard links make many files quickly. Each is still listed, read and decoded by itself."""
+    for number, original in zip(range(count), cycle(originals)):
+        path = folder / original.parent.name / f"{number:08d}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.hardlink_to(original)
+
+
 def main(folder: Path) -> None:
-    print("\nMany JPEG images of 32 x 32; one run each; target: under 10% more memory")
-    files, shards = folder / "files", folder / "shards"
+    print("\nMany JPEG images of 32 x 32; one run each; target: under 10% more memory", flush=True)
     with patch.dict(os.environ, LADDER_DATA=str(folder / "prepared")):
-        for images in 50_000, 500_000:
-            sizes = [f"--num-images={images}", "--image-size=32"]
-            run([*LADDER, "data", "pseudo", *sizes, "--out", str(files)])
-            measure(f"{images:,} files", files)
-            run([*LADDER, "pack", str(files), "--out", str(shards)])
-            shutil.rmtree(files)
-            measure(f"{images:,} in shards", shards)
-            shutil.rmtree(shards)
+        run([*LADDER, "data", "pseudo", "--num-images=1000", "--image-size=32"])
+        originals = sorted(folder.glob("prepared/pseudo/*/*/*.jpg"))
+        for count in COUNTS:
+            repeat(originals, count, folder / f"files-{count}")
+            measure(f"{count:,} files", folder / f"files-{count}")
+        for count in COUNTS:
+            shards = folder / f"shards-{count}"
+            run(
+                [
+                    *LADDER,
+                    "pack",
+                    str(folder / f"files-{count}"),
+                    "--out",
+                    str(shards),
+                    "--shard-mb=100",
+                ]
+            )
+            measure(f"{count:,} in shards", shards)
