@@ -2,6 +2,7 @@ import json
 import pickle
 import shutil
 import tarfile
+import threading
 from hashlib import md5
 
 import numpy as np
@@ -173,6 +174,21 @@ def test_dalis_gpu_graph_for_crops_can_be_defined(encoded):
 
     with Pipeline(batch_size=2, num_threads=1, device_id=0):
         assert define_crop_graph(iter([]), 32, encoded=encoded, on_gpu=True).device == "gpu"
+
+
+def test_dali_has_several_reads_under_way_outside_the_training_thread(pictures):
+    needs("nvidia.dali")
+    workload = make_workload("--data", pictures, "--loader", "dali", "--workers", 2)
+    read, readers, four_at_once = workload.source.read, set(), threading.Barrier(4, timeout=60)
+
+    def read_together(*arguments):
+        readers.add(threading.current_thread())
+        four_at_once.wait()  # so reads of two batches must overlap
+        return read(*arguments)
+
+    workload.source.read = read_together
+    assert len(list(workload.load("val", [Pick(np.arange(2))] * 4))) == 4
+    assert len(readers) == 4 and threading.current_thread() not in readers
 
 
 def test_crop_gives_one_curve_on_any_ranks_and_across_a_resume(jobs, tmp_path):

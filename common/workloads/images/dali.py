@@ -2,7 +2,8 @@
 
 import io
 import zlib
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, tee
 from typing import Any
@@ -19,6 +20,8 @@ from common.workloads.images.loaders import Batches, Loader
 from common.workloads.images.sources import ImageSource
 from common.workloads.workers import count_workers
 from common.world import World
+
+BATCHES_AHEAD = 2
 
 
 def define_graph(
@@ -73,10 +76,24 @@ def dali_loader(source: ImageSource, cfg: Settings, world: World) -> Loader:
             data = file.getvalue()
         return np.frombuffer(data, np.uint8)
 
-    def images(split: str, pick: Pick, readers: ThreadPoolExecutor) -> list[np.ndarray]:
-        """On a cluster's file system each read is a wait, so several wait at once."""
-        shares = np.array_split(pick.indices, threads)
-        return list(chain(*readers.map(lambda share: [image(split, n) for n in share], shares)))
+    def read_ahead(
+        split: str, picks: Iterable[Pick], readers: ThreadPoolExecutor
+    ) -> Iterator[tuple[Any, ...]]:
+        """The graph's inputs. On a cluster each read is a wait, so threads begin them early."""
+
+        def read(indices: np.ndarray) -> list[np.ndarray]:
+            return [image(split, index) for index in indices]
+
+        def finished(pick: Pick, shares: Iterator[list[np.ndarray]]) -> tuple[Any, ...]:
+            return list(chain(*shares)), *arguments(split, pick)
+
+        begun: deque[tuple[Pick, Iterator[list[np.ndarray]]]] = deque()
+        for pick in picks:
+            begun.append((pick, readers.map(read, np.array_split(pick.indices, threads))))
+            if len(begun) > BATCHES_AHEAD:
+                yield finished(*begun.popleft())
+        while begun:
+            yield finished(*begun.popleft())
 
     def arguments(split: str, pick: Pick) -> list[np.ndarray]:
         if cfg.augment != "crop" or pick.seeds is None:
@@ -110,8 +127,8 @@ def dali_loader(source: ImageSource, cfg: Settings, world: World) -> Loader:
 
     def load(split: str, picks: Iterable[Pick]) -> Batches:
         ahead, now = tee(picks)
-        with ThreadPoolExecutor(threads) as readers:
-            feed = ((images(split, pick, readers), *arguments(split, pick)) for pick in ahead)
+        with ThreadPoolExecutor(threads * BATCHES_AHEAD) as readers:
+            feed = read_ahead(split, ahead, readers)
             pipeline = None
             for pick in now:
                 if pipeline is None:
