@@ -76,3 +76,12 @@ def store_connection() -> dist.Store:
 def graph_nodes_made() -> int:
     """A count that rises whenever this thread runs a forward pass with gradients on."""
     return torch.autograd._get_sequence_nr()
+
+
+def allow_side_effects_in_checkpoints() -> None:
+    """transformers sets a context variable inside each block. Unless the compiler may leave that
+    out of the recomputation, it gives up on every checkpointed block, and says nothing."""
+    from torch._dynamo import config
+
+    if hasattr(config, "skip_fwd_side_effects_in_bwd_under_checkpoint"):  # not in older versions
+        config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
