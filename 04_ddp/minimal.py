@@ -1,9 +1,14 @@
-"""DDP in plain PyTorch, with nothing hidden.
+"""Chapter 04: one process per GPU, with DistributedDataParallel. You can copy this file alone.
 
-torchrun --standalone --nproc-per-node 2 04_ddp/minimal.py
+torchrun --standalone --nproc-per-node 2 minimal.py
+srun python minimal.py
 """
 
+import argparse
 import os
+import socket
+import subprocess
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -12,42 +17,173 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-if "LOCAL_RANK" not in os.environ:  # torchrun sets this, and RANK, WORLD_SIZE and MASTER_ADDR
-    raise SystemExit(__doc__)
-on_gpu = torch.cuda.is_available() and os.environ.get("LADDER_DEVICE") != "cpu"
-device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpu else "cpu")
-if on_gpu:
-    torch.cuda.set_device(device)
-dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None)
 
-torch.manual_seed(0)  # every rank makes the same data: which of the first ten numbers is largest?
-points = torch.randn(4096, 32)
-dataset = TensorDataset(points, points[:, :10].argmax(dim=1))
-sampler = DistributedSampler[int](dataset)  # rank r takes every world-size-th sample, from r
-loader = DataLoader(dataset, batch_size=128 // dist.get_world_size(), sampler=sampler)
+def stripes(count: int, seed: int) -> TensorDataset:
+    """Noisy images of stripes. An image's label, from 0 to 9, says how its stripes lean."""
+    generator = torch.Generator().manual_seed(seed)  # The same seed gives the same images.
+    labels = torch.randint(10, (count,), generator=generator)
+    wobble = 0.3 * torch.randn(count, generator=generator)  # No model can get every image right.
+    angles = (labels + wobble).reshape(count, 1, 1, 1) * torch.pi / 10
+    shifts = torch.rand(count, 1, 1, 1, generator=generator) * 2 * torch.pi
+    y, x = torch.meshgrid(torch.arange(32), torch.arange(32), indexing="ij")
+    waves = torch.sin(0.5 * (x * angles.cos() + y * angles.sin()) + shifts)
+    noise = torch.randn(count, 3, 32, 32, generator=generator)
+    return TensorDataset(waves + noise, labels)
 
-net = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10)).to(device)
-model = DistributedDataParallel(net)  # copies rank 0's weights to the others
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 
-for epoch in range(5):
-    sampler.set_epoch(epoch)  # without this, every epoch has the same order
-    totals = torch.zeros(3, device=device)
-    for inputs, labels in loader:
-        inputs, labels = inputs.to(device), labels.to(device)
-        logits = model(inputs)
-        loss = F.cross_entropy(logits, labels)
-        optimizer.zero_grad()
-        loss.backward()  # the gradients are averaged over the ranks in here
-        optimizer.step()
-        totals[0] += loss.detach() * len(labels)
-        totals[1] += (logits.argmax(dim=1) == labels).sum()
-        totals[2] += len(labels)
+def cifar10(folder: str, train: bool) -> TensorDataset:
+    """Small photographs of ten kinds of thing, from a folder that holds CIFAR-10."""
+    from torchvision.datasets import CIFAR10
 
-    dist.all_reduce(totals)  # so far, each rank knew only its own samples
-    loss_sum, correct, seen = totals.tolist()
-    if dist.get_rank() == 0:
-        print(f"epoch {epoch}  loss {loss_sum / seen:.4f}  accuracy {correct / seen:.1%}")
+    # The script never downloads, because a cluster's compute nodes often have no internet.
+    if not Path(folder, "cifar-10-batches-py").is_dir():
+        download = f"import torchvision; torchvision.datasets.CIFAR10({folder!r}, download=True)"
+        raise SystemExit(f"{folder} has no CIFAR-10. Get it by running this in Python:\n{download}")
+    photos = CIFAR10(folder, train=train)
+    pixels = torch.from_numpy(photos.data).permute(0, 3, 1, 2)  # PyTorch wants the colour first.
+    return TensorDataset(pixels / 64 - 2, torch.tensor(photos.targets))  # Values from -2 to 2.
 
-dist.barrier()
-dist.destroy_process_group()
+
+def build_model() -> nn.Sequential:
+    """The comments give the shape of what each layer makes from one 3 x 32 x 32 image."""
+    return nn.Sequential(
+        nn.Conv2d(3, 16, kernel_size=3, stride=2, padding=1),  # 16 x 16 x 16
+        nn.ReLU(),
+        nn.Conv2d(16, 32, kernel_size=3, stride=2, padding=1),  # 32 x 8 x 8
+        nn.ReLU(),
+        nn.Flatten(),  # 2048
+        nn.Linear(2048, 128),  # 128
+        nn.ReLU(),
+        nn.Linear(128, 10),  # 10: a score for each class
+    )
+
+
+def read_launcher() -> tuple[int, int, int]:
+    """This process's rank, its local rank, and the world size. It also says where ranks meet."""
+    env = os.environ
+    if "RANK" in env:  # torchrun started us. It has set MASTER_ADDR and MASTER_PORT too.
+        return int(env["RANK"]), int(env["LOCAL_RANK"]), int(env["WORLD_SIZE"])
+
+    if "SLURM_PROCID" in env and "SLURM_NTASKS" in env:  # srun started us.
+        if "MASTER_ADDR" not in env:  # Meet on the first node, where rank 0 runs.
+            command = ["scontrol", "show", "hostnames", env["SLURM_JOB_NODELIST"]]
+            env["MASTER_ADDR"] = subprocess.check_output(command, text=True).split()[0]
+        # Two jobs can share a node, so each takes a port of its own.
+        env.setdefault("MASTER_PORT", str(15000 + int(env["SLURM_JOB_ID"]) % 15000))
+        return int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"]), int(env["SLURM_NTASKS"])
+
+    env.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # We are alone. Port 0 is any free port.
+    return 0, 0, 1
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cifar10", metavar="FOLDER", help="train on CIFAR-10, not on stripes")
+    parser.add_argument("--epochs", type=int, default=5, help="passes over the data")
+    parser.add_argument("--batch-size", type=int, default=96, help="images in a step, on all ranks")
+    parser.add_argument("--lr", type=float, default=0.01, help="the learning rate")
+    parser.add_argument("--workers", type=int, default=2, help="processes that prepare batches")
+    parser.add_argument("--checkpoint", type=Path, help="save to this file, and resume from it")
+    parser.add_argument("--fp64", action="store_true", help="compute in 64 bits, to compare runs")
+    args = parser.parse_args()
+
+    rank, local_rank, world_size = read_launcher()
+    if args.batch_size % world_size:
+        parser.error(f"{world_size} ranks cannot share --batch-size {args.batch_size} equally")
+
+    # Use a GPU if there is one. Set LADDER_DEVICE=cpu in your shell to leave it alone.
+    on_gpu = torch.cuda.is_available() and os.environ.get("LADDER_DEVICE") != "cpu"
+    device = torch.device(f"cuda:{local_rank}" if on_gpu else "cpu")
+    if on_gpu:
+        torch.cuda.set_device(device)  # Without this, every rank would also put things on GPU 0.
+    dtype = torch.float64 if args.fp64 else torch.float32
+    # Mixed precision in bf16 needs an A100 or a newer GPU. Older ones stay in fp32.
+    use_amp = on_gpu and not args.fp64 and torch.cuda.is_bf16_supported(including_emulation=False)
+    place = f"Rank {rank} of {world_size} on {socket.gethostname()}, {device}"
+    # The line and its end are written in one piece, or the ranks' lines could run together.
+    print(f"{place}, mixed precision {'on' if use_amp else 'off'}\n", end="", flush=True)
+
+    # Every rank runs this whole script. Here they meet, and wait until all have come.
+    backend = "nccl" if on_gpu else "gloo"
+    gpu = device if on_gpu else None
+    dist.init_process_group(backend, rank=rank, world_size=world_size, device_id=gpu)
+
+    if args.cifar10:
+        train_set, val_set = cifar10(args.cifar10, train=True), cifar10(args.cifar10, train=False)
+    else:
+        train_set, val_set = stripes(4800, seed=1), stripes(1000, seed=2)
+
+    batch_size = args.batch_size // world_size  # This rank's part of the global batch.
+    # All ranks shuffle in the same way, and then take turns, so each gets different images.
+    sampler: DistributedSampler[int] = DistributedSampler(train_set, drop_last=True)
+    train_loader = DataLoader(
+        train_set,
+        batch_size,
+        sampler=sampler,
+        drop_last=True,  # Leave out a last, smaller batch, so that all steps are alike.
+        num_workers=args.workers,  # These prepare the next batches while the model trains.
+        pin_memory=on_gpu,  # The GPU can fetch a pinned batch without the CPU's help.
+    )
+    # DistributedSampler would repeat or drop a few images. A score must count each of them once.
+    val_loader = DataLoader(val_set, batch_size, sampler=range(rank, len(val_set), world_size))
+
+    torch.manual_seed(0)  # A new model's parameters are random. This makes them the same each time.
+    model = build_model().to(device, dtype)
+    # This copies rank 0's parameters to all ranks. From now on, backward averages the gradients.
+    ddp_model = DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=args.lr, momentum=0.9)
+
+    epochs_done = 0
+    if args.checkpoint and args.checkpoint.exists():
+        state = torch.load(args.checkpoint, map_location="cpu")
+        model.load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+        epochs_done = state["epoch"]
+        if rank == 0:
+            print(f"Resuming after epoch {epochs_done}")
+
+    for epoch in range(epochs_done + 1, args.epochs + 1):
+        model.train()
+        sampler.set_epoch(epoch)  # Each epoch has its own order, the same in every run.
+        loss_sum = torch.zeros((), dtype=dtype, device=device)
+        for images, labels in train_loader:
+            images = images.to(device, dtype, non_blocking=True)
+            labels = labels.to(device, non_blocking=True)
+            with torch.autocast(device.type, torch.bfloat16, enabled=use_amp):
+                loss = F.cross_entropy(ddp_model(images), labels)
+            optimizer.zero_grad()  # Forget the gradients of the step before.
+            loss.backward()  # Backward: which way should each parameter move?
+            optimizer.step()  # Move each parameter a little that way.
+            loss_sum += loss.detach()  # With .item(), Python would wait for the GPU at every step.
+        dist.all_reduce(loss_sum)  # Until here, each rank knew only the loss of its own images.
+        mean_loss = loss_sum.item() / (len(train_loader) * world_size)
+
+        # Judge the model on images that it has never trained on.
+        model.eval()
+        correct = torch.zeros((), dtype=torch.int64, device=device)
+        with torch.no_grad():
+            for images, labels in val_loader:
+                guesses = model(images.to(device, dtype)).argmax(dim=1)
+                correct += (guesses == labels.to(device)).sum()
+        dist.all_reduce(correct)
+        accuracy = correct.item() / len(val_set)
+        if rank == 0:
+            print(f"epoch {epoch}  loss {mean_loss:.6f}  accuracy {accuracy:.1%}")
+
+        if args.checkpoint and rank == 0:  # All ranks hold the same model, so one of them saves it.
+            state = {
+                "model": model.state_dict(),
+                "optimizer": optimizer.state_dict(),
+                "epoch": epoch,
+            }
+            # Write under another name, then rename. A kill in between leaves the old file whole.
+            args.checkpoint.parent.mkdir(parents=True, exist_ok=True)
+            torch.save(state, f"{args.checkpoint}.partial")
+            Path(f"{args.checkpoint}.partial").replace(args.checkpoint)
+
+    dist.barrier()  # No rank leaves while another is still talking to it.
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,20 +1,24 @@
-"""`make pages`: rewrite the code that the pages quote, from the files themselves.
+"""`make pages`: rewrite the code that the pages quote, and redraw their figures.
 
 A fenced block is rewritten if one of these comments stands on the line before it:
 
     <!-- diff OLD_FILE NEW_FILE -->
     <!-- quote FILE -->
     <!-- quote FILE FUNCTION_OR_CLASS -->
+    <!-- lines FILE TEXT_IN_THE_FIRST_LINE ... TEXT_IN_THE_LAST_LINE -->
 """
 
 import ast
 import difflib
 import re
 import textwrap
+from collections.abc import Callable
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-BLOCK = re.compile(r"^(<!-- (diff|quote) ([^\n]+) -->\n```\w*\n).*?^```$", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(
+    r"^(<!-- (diff|quote|lines) ([^\n]+) -->\n```\w*\n).*?^```$", re.MULTILINE | re.DOTALL
+)
 
 
 def pages() -> list[Path]:
@@ -23,14 +27,15 @@ def pages() -> list[Path]:
 
 
 def code(name: str) -> list[str]:
-    """A script's lines, from its `main` on: the imports and the docstring teach nothing."""
+    """A file's lines, from the first that teaches something. Readers copy minimal.py's imports."""
     text = (ROOT / name).read_text(encoding="utf-8")
-    return text[text.index("def main(") :].splitlines(keepends=True)
+    start = {"minimal.py": "import argparse", "minimal.sbatch": "#SBATCH --nodes"}
+    return text[text.index(start.get(Path(name).name, "def main(")) :].splitlines(keepends=True)
 
 
 def diff(old: str, new: str) -> str:
-    lines = list(difflib.unified_diff(code(old), code(new), old, new, n=1))
-    return re.sub(r"^@@.*", "@@", "".join(lines), flags=re.MULTILINE).replace("\n \n", "\n\n")
+    changes = difflib.unified_diff(code(old), code(new), old, new, n=1)
+    return re.sub(r"^@@.*", "@@", "".join(changes), flags=re.MULTILINE).replace("\n \n", "\n\n")
 
 
 def quote(file: str, name: str = "") -> str:
@@ -42,10 +47,19 @@ def quote(file: str, name: str = "") -> str:
     return textwrap.dedent("".join(text.splitlines(True)[node.lineno - 1 : node.end_lineno]))
 
 
+def lines(file: str, *words: str) -> str:
+    first, last = " ".join(words).split(" ... ")
+    text = (ROOT / file).read_text(encoding="utf-8")
+    found = re.search(rf"^.*{re.escape(first)}(?s:.*?){re.escape(last)}.*\n", text, re.MULTILINE)
+    if not found:
+        raise ValueError(f"a page quotes {file} from {first!r} to {last!r}, which it does not hold")
+    return textwrap.dedent(found[0])
+
+
 def refreshed(page: str) -> str:
     def rewrite(block: re.Match[str]) -> str:
-        words = block[3].split()
-        return block[1] + (diff(*words) if block[2] == "diff" else quote(*words)) + "```"
+        makers: dict[str, Callable[..., str]] = {"diff": diff, "quote": quote, "lines": lines}
+        return block[1] + makers[block[2]](*block[3].split()) + "```"
 
     return BLOCK.sub(rewrite, page)
 
@@ -53,3 +67,7 @@ def refreshed(page: str) -> str:
 if __name__ == "__main__":
     for path in pages():
         path.write_text(refreshed(path.read_text(encoding="utf-8")), encoding="utf-8")
+
+    from drawing import draw_all  # here, because the tests import this file for the pages alone
+
+    draw_all(ROOT / "docs" / "figures")

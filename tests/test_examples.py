@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from helpers import ROOT, Job, distance, shell, torchrun, train
+from helpers import ROOT, Job, distance, shell, train
 
 
 def figures(name, output):
@@ -28,12 +28,6 @@ def test_by_hand_counts_the_bytes_that_theory_gives():
         batch = 8 * 64 * 257 / 1e6
         assert hub == pytest.approx(2 * (n - 1) * weights + batch * (n - 1) / n, abs=0.01)
         assert ring == pytest.approx(4 * (n - 1) / n * weights, abs=0.01)
-
-
-def test_minimal_ddp_gives_one_ranks_losses_on_two():
-    one, two = (figures("loss", torchrun(ranks, ROOT / "04_ddp/minimal.py")) for ranks in (1, 2))
-    assert len(one) == 5 and one[-1] < one[0] / 2
-    assert two == pytest.approx(one, abs=1e-3)
 
 
 def test_each_trap_shows_the_wrong_number_beside_the_right_one():

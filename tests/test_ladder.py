@@ -21,6 +21,7 @@ def made_up_run(folder, losses, precision="fp64"):
         ([3, 2], "fp64", 0, "over 2 shared steps"),
         ([3, 2.00001, 7], "fp64", 1, "at step 2: loss 2 against 2.00001"),
         ([3, 2.00001, 1], "fp32", 0, "tolerance 0.1"),
+        ([3, 2.00001, 1], "fp32", 0, "proves nothing"),
         ([3, 2, None], "fp32", 1, "at step 3"),
         ([], "fp64", 2, "no step in common"),
     ],

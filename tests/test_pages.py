@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from docs.drawing import draw_all
 from docs.refresh import pages, refreshed
 
 from helpers import CHAPTERS, ROOT, missing, shell, write_records
@@ -46,22 +47,32 @@ def test_quoted_code_is_fresh_and_links_lead_somewhere(page):
 
 
 def test_each_chapter_shows_its_diff_and_a_stale_one_is_noticed():
-    for number in 3, 4, 5, 6:
+    for number in 2, 3, 4, 5, 6:
         page = CHAPTERS[number].with_name("README.md").read_text()
         stale = page.replace("\n+    ", "\n+    stale", 1)
         assert stale != page and refreshed(stale) == page
+
+
+@pytest.mark.pages
+def test_the_figures_that_are_drawn_are_those_that_the_pages_show(tmp_path):
+    draw_all(tmp_path)
+    shown = {name for page in pages() for name in re.findall(r"figures/(\w+\.png)", prose(page))}
+    for folder in tmp_path, ROOT / "docs/figures":
+        assert {path.name for path in folder.iterdir()} == shown
 
 
 def test_every_flag_is_in_the_reference():
     from common.settings import FLAGS
 
     page = (ROOT / "docs/runs.md").read_text()
-    assert all(f"`--{name.replace('_', '-')}`" in page for name in FLAGS)
+    listed = set(re.findall(r"`--(?:no-)?([\w-]+)`", page))
+    assert {name.replace("_", "-") for name in FLAGS} - listed == set()
 
 
 def shortened(commands, small_model):
     for long, short in [
         (r"--stop-after \d+", "--stop-after 2"),
+        (r"--epochs \d+", "--epochs 1"),
         (r"--steps \d+", "--steps 4"),
         (r"--num-images \d+", "--num-images 200"),
         (r"(0[2-6]_\w+/train\.py)", r"\1 --steps 4"),

@@ -1,0 +1,20 @@
+#!/bin/bash
+#SBATCH --job-name=03_data_parallel
+#SBATCH --nodes=1
+#SBATCH --gpus-per-node=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --cpus-per-task=4
+#SBATCH --mem=8G
+#SBATCH --time=00:10:00
+
+# A job starts with the variables of the shell that submitted it, so an active venv stays active.
+# If your cluster does not pass them on, load your modules and activate your venv here.
+
+export PYTHONUNBUFFERED=1 # Write each printed line to the log at once.
+
+# A job starts in the folder where you typed sbatch: the script's own, or the book's root.
+script=minimal.py
+[[ -f $script ]] || script=03_data_parallel/minimal.py
+
+# There is one task, however many GPUs. DataParallel cannot use a second node.
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" python "$script" "$@"

@@ -1,0 +1,36 @@
+"""The book's figures. Each is a function here, and is saved as docs/figures/ITS_NAME.png."""
+
+from pathlib import Path
+
+import matplotlib.style
+
+from . import collectives, curves, memory, timelines
+from .canvas import STYLE
+
+FIGURES = [
+    curves.tour,
+    curves.stripes,
+    curves.descent,
+    curves.learning_rates,
+    timelines.loader_overlap,
+    memory.number_formats,
+    curves.speedups,
+    timelines.data_parallel_step,
+    collectives.traffic,
+    collectives.collectives,
+    collectives.ring,
+    timelines.ddp_overlap,
+    curves.scaling,
+    memory.zero_stages,
+    timelines.fsdp_overlap,
+    memory.techniques,
+    curves.imported_files,
+    curves.container,
+]
+
+
+def draw_all(folder: Path) -> None:
+    with matplotlib.style.context(["default", STYLE]):
+        for draw in FIGURES:
+            # Without the version in it, a file changes only when its picture does.
+            draw().savefig(folder / f"{draw.__name__}.png", metadata={"Software": None})

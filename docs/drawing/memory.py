@@ -1,0 +1,71 @@
+"""What numbers and models take up."""
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+
+from .canvas import BLUE, ORANGE, PINK, RED, SKY, canvas, measured
+
+CODELLAMA_PARAMETERS = 6_738_546_688
+
+
+def number_formats() -> Figure:
+    formats = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+    limits = [torch.finfo(dtype) for dtype in formats.values()]
+    smallest = np.log10([limit.tiny * limit.eps for limit in limits])
+    largest = np.log10([limit.max for limit in limits])
+    figure, (left, right) = canvas(2.2, columns=2, sharey=True, width_ratios=[3, 1])
+    left.barh(list(formats), largest - smallest, left=smallest, color=SKY, height=0.6)
+    left.axvline(-9, color=RED)
+    left.text(-10, 2, "a gradient of 1e-9", color=RED, ha="right", va="center")
+    powers = range(-40, 41, 20)
+    left.set_xticks(powers, [f"1e{power}" if power else "1" for power in powers])
+    left.set(title="The sizes that it can hold", xlim=(-48, 42))
+    digits = [-np.log10(limit.eps) for limit in limits]
+    bars = right.barh(list(formats), digits, color=ORANGE, height=0.6)
+    right.bar_label(bars, fmt="{:.0f}", padding=3)
+    right.set(title="Digits that it keeps", xticks=[], xlim=(0, 8))
+    right.spines["bottom"].set_visible(False)
+    left.invert_yaxis()
+    return figure
+
+
+def zero_stages() -> Figure:
+    gpus, stages = 4, np.arange(4)
+    names = ["DDP: nothing sharded", "ZeRO stage 1", "ZeRO stage 2", "ZeRO stage 3, FSDP"]
+    # Bytes for each parameter, and the first stage that shards them.
+    parts = [
+        ("parameters", 4, 3, BLUE),
+        ("gradients", 4, 2, ORANGE),
+        ("optimizer state", 8, 1, PINK),
+    ]
+    figure, axes = canvas(2.7)
+    total = np.zeros(4)
+    for label, size, first_stage, colour in parts:
+        gigabytes = CODELLAMA_PARAMETERS * size / 1e9 / np.where(stages >= first_stage, gpus, 1)
+        bars = axes.barh(names, gigabytes, left=total, color=colour, label=label)
+        total += gigabytes
+    axes.bar_label(bars, [f"{size:.0f} GB" for size in total], padding=3)
+    axes.set(xlabel="GB per GPU, for CodeLlama-7B on four GPUs", xlim=(0, 120))
+    axes.invert_yaxis()
+    axes.legend(loc="lower right")
+    return figure
+
+
+def techniques() -> Figure:
+    setups = measured("plan")
+    names = [
+        f"{'LoRA' if setup['lora_rank'] else 'full'}, {setup['strategy'].upper()}"
+        + (", activation checkpointing" if setup["activation_checkpointing"] else "")
+        for setup in setups
+    ]
+    state, total = (np.array([setup[key] for setup in setups]) for key in ("state_gb", "total_gb"))
+    figure, axes = canvas(3.4)
+    axes.barh(names, state, color=BLUE, label="state")
+    bars = axes.barh(names, total - state, left=state, color=SKY, label="activations and transfers")
+    axes.bar_label(bars, [f"{size:.0f}" for size in total], padding=3)
+    axes.axvline(40, color=RED, ls="--", label="a 40 GB GPU")
+    axes.set(xlabel="GB per GPU, for CodeLlama-7B on four GPUs", xlim=(0, 180))
+    axes.invert_yaxis()
+    axes.legend(loc="lower right")
+    return figure

@@ -1,0 +1,90 @@
+"""Measure again what a figure shows, and keep it in drawing/measured.json. Then run `make pages`.
+
+    python docs/measure.py learning_rates
+
+The names are those of the functions below. All run on the CPU.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ladder.runs import read_run
+
+ROOT = Path(__file__).resolve().parent.parent
+MEASURED = ROOT / "docs" / "drawing" / "measured.json"
+
+
+def output(*command: object) -> str:
+    env = os.environ | {"LADDER_DEVICE": "cpu", "OMP_NUM_THREADS": "1"}
+    return subprocess.check_output([str(word) for word in command], cwd=ROOT, env=env, text=True)
+
+
+def losses(log: str) -> list[float]:
+    return [float(loss) for loss in re.findall(r"loss (\S+)", log)]
+
+
+def learning_rates() -> dict[str, list[float]]:
+    """Chapter 01's loss in each epoch, at three learning rates."""
+    script = [sys.executable, "01_intro/minimal.py", "--epochs", 8]
+    return {rate: losses(output(*script, "--lr", rate)) for rate in ("0.003", "0.01", "0.3")}
+
+
+def tour() -> dict[str, Any]:
+    """Each chapter's training loss and state per rank, in the tour's timed pass."""
+    with tempfile.TemporaryDirectory() as folder:
+        print(output(sys.executable, "-m", "ladder", "tour", "--out", folder))
+        paths = sorted(path for path in Path(folder, "timed").iterdir() if path.is_dir())
+        runs = [read_run(path, path.name) for path in paths]
+    return {
+        run.name: {"loss": run.curves["loss"], "state_mb": run.summary["state_mb"]} for run in runs
+    }
+
+
+def plan() -> list[dict[str, Any]]:
+    """What `ladder plan` expects of CodeLlama-7B on four GPUs."""
+    flags = ["--model", "codellama/CodeLlama-7b-hf", "--gpus", 4, "--gpu-memory", 40, "--json"]
+    setups = json.loads(output(sys.executable, "-m", "ladder", "plan", *flags))["setups"]
+    kept = ("strategy", "lora_rank", "activation_checkpointing", "state_gb", "total_gb")
+    return [{name: setup[name] for name in kept} for setup in setups]
+
+
+def imported_files() -> dict[str, int]:
+    """How many files Python has loaded as modules, after each further import."""
+    count = "print(len({getattr(m, '__dict__', {}).get('__file__') for m in sys.modules.values()}))"
+    imports = {
+        "torch": "import torch",
+        "torchvision": "import torchvision",
+        "transformers and peft": "import transformers, peft",
+    }
+    program = "import sys\n" + "".join(f"{line}\n{count}\n" for line in imports.values())
+    return dict(zip(imports, map(int, output(sys.executable, "-c", program).split())))
+
+
+def container() -> dict[str, list[float]]:
+    """The losses of chapters 04 and 06 on the practice cluster. LADDER_IMAGE names the image."""
+    cluster = [sys.executable, "-m", "ladder", "cluster", "run", "--"]
+    sbatch = [*cluster, "sbatch", "--wait", "--ntasks-per-node=1", "--gpus-per-node=1"]
+    found = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for place, chapter in ("host", "04_ddp"), ("container", "06_containers"):
+            log = Path(folder, place)
+            output(*sbatch, f"--output={log}", f"{chapter}/minimal.sbatch", "--fp64")
+            found[place] = losses(log.read_text())
+    return found
+
+
+if __name__ == "__main__":
+    known = {f.__name__: f for f in (learning_rates, tour, plan, imported_files, container)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=known)
+    name = parser.parse_args().name
+    result = known[name]()
+    measured = json.loads(MEASURED.read_text()) | {name: result}
+    MEASURED.write_text(json.dumps(measured, indent=1) + "\n")
