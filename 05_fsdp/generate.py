@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import common
 from common.workloads.llm.model import LanguageModel
-from common.workloads.llm.prompts import Prompt, encode_prompt, read_prompts
+from common.workloads.llm.prompts import encode_prompt, read_prompts
 
 
 @common.program
@@ -33,7 +33,6 @@ def main() -> None:
         raise common.BadInput(f"{args.run} is not a finished llm run: {tuned} holds no model")
     if not args.prompt or args.max_new_tokens < 1:
         parser.error("give a prompt, and ask for one token or more")
-    prompts: list[Prompt] = read_prompts(args.prompts) if args.prompts else [args.prompt]
 
     # The run may have been on other hardware than this.
     cfg = common.read_settings(
@@ -48,6 +47,7 @@ def main() -> None:
     summary = json.loads((args.run / "summary.json").read_text())
     tokenizer = AutoTokenizer.from_pretrained(tuned)
     prompt_format = summary.get("prompt_format", "plain")
+    prompts = read_prompts(args.prompts, cfg.columns) if args.prompts else [args.prompt]
     encoded = [encode_prompt(prompt, prompt_format, tokenizer) for prompt in prompts]
     source = LanguageModel(cfg.model)
     source.add_stop_tokens(summary.get("stop_tokens", [tokenizer.eos_token_id]))

@@ -42,6 +42,13 @@ TEMPLATES = {
         EACH + "{{ m.role }}: {{ m.content | trim }}\n\n{% endfor %}",
         ["Hi", "Hi</s>"],
     ),
+    "writes before the last answer": (
+        TAGGED.replace(
+            "{{ m.content", "{{ '<think></think>' if loop.last and loop.index0 }}{{ m.content"
+        )
+        + ASK,
+        [" Hi\n<end>", "<think></think>Hi<end>"],
+    ),
     "marks its turns": (
         EACH + "<start>{{ m.role }}\n{% if m.role == 'assistant' %}{% generation %}"
         "{{ m.content }}<end>{% endgeneration %}{% else %}{{ m.content }}<end>{% endif %}"
@@ -141,12 +148,19 @@ def test_reasoning_that_the_template_drops_from_earlier_turns(prepare):
     assert trained(workload) == ["b<end>", "<think>a</think>b<end>"]
 
 
+def test_reasoning_that_the_template_always_drops_is_counted(prepare, capsys):
+    template = TAGGED.replace("m.content", "m.content.split('</think>')[-1]") + ASK
+    turns = [("user", "1?"), ("assistant", "<think>Well...</think>b")]
+    assert trained(prepare(template, {"messages": messages(turns)})) == ["b<end>"]
+    assert "leaves out the reasoning of 2 last answer(s)" in capsys.readouterr().out
+
+
 def test_a_tool_call_is_trained_on_and_its_result_is_not(prepare):
     calls = "{{ m.content }}{% for call in m.tool_calls %}{{ call | tojson }}{% endfor %}"
     turns = messages([("user", "Time?"), ("assistant", None), ("tool", "9"), ("assistant", "Nine")])
-    turns[1]["tool_calls"] = [{"name": "clock"}]
+    turns[1]["tool_calls"] = [{"name": "clock", "arguments": '{"zone": 1}'}]
     workload = prepare(TAGGED.replace("{{ m.content }}", calls) + ASK, {"messages": turns})
-    assert trained(workload) == ['{"name": "clock"}<end>', "Nine<end>"]
+    assert trained(workload) == ['{"name": "clock", "arguments": {"zone": 1}}<end>', "Nine<end>"]
 
 
 def test_a_long_conversation_is_cut_after_its_last_target_that_fits(prepare):

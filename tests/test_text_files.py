@@ -17,6 +17,7 @@ from common import BadInput, Pick
 from common.errors import Problems
 from common.workloads.llm import running_text, toy_llama
 from common.workloads.llm.packing import IGNORED
+from common.workloads.llm.prompts import read_prompts
 from common.workloads.llm.sources import TextSource
 
 from helpers import ladder, make_workload, write_records
@@ -255,3 +256,19 @@ def test_a_list_of_lines_stays_one_unless_told(tmp_path):
     assert len(splits(tmp_path / "a.txt")["train"]) == 18
     whole = splits(tmp_path / "a.txt", "", "whole")
     assert whole["train"][0] + whole["val"][0] == text
+
+
+def test_checksums_do_not_make_shards_source_files_nor_descriptions_records(clean, tmp_path):
+    for number in range(10):
+        write_rows(tmp_path / "shards" / f"{number}.jsonl", ROWS[2 * number :][:2])
+        (tmp_path / "shards" / f"{number}.sha256").write_text("00")
+        write_rows(tmp_path / "books" / f"{number}.json", [{"year": "1900"}])
+        (tmp_path / "books" / f"{number}.txt").write_text("Once")
+    (tmp_path / "shards" / "make.py").write_text("pass")
+    assert splits(tmp_path / "shards") == clean
+    assert "Once" in splits(tmp_path / "books")["train"]
+
+
+def test_prompts_are_read_by_the_runs_columns(tmp_path):
+    path = write_records(tmp_path / "a.jsonl", [{"question": "Q", "answer": "A", "text": "T"}])
+    assert read_prompts(path, "prompt=question,completion=answer") == ["Q"]

@@ -115,7 +115,8 @@ def _linear_layers(model: nn.Module) -> dict[str, nn.Module]:
             continue
         parent, _, own_name = name.rpartition(".")
         # A state-space layer, known by its `D`, hands these weights straight to its kernel.
-        bypassed = own_name in ("dt_proj", "out_proj") and hasattr(model.get_submodule(parent), "D")
+        is_state_space = hasattr(model.get_submodule(parent), "D")
+        bypassed = is_state_space and own_name in ("x_proj", "dt_proj", "out_proj")
         if (
             not bypassed and "Router" not in type(layer).__name__
         ):  # a router returns its choices too

@@ -23,6 +23,7 @@ Span = tuple[int, int]
 class Rendered(NamedTuple):
     text: str
     spans: list[Span]  # the characters to train on
+    lost_reasoning: bool = False  # did the template leave out the last answer's reasoning?
 
 
 def render(tokenizer: Any, messages: list[Message], **options: Any) -> str:
@@ -57,6 +58,7 @@ class ChatTemplate:
                 "another into the model's folder, as chat_template.jinja."
             ) from None
         self.strips = not last.startswith("\t")
+        self.preamble = self._preamble(question, answer)
         self.longest_ending = len(last) + 1
         token = added_token.search(last)
         self.end_of_turn = token.group() if token else last.strip()
@@ -71,6 +73,15 @@ class ChatTemplate:
             self.longest_ending = max(self.longest_ending, middle.index(token.group()) + 1)
         self.ending = _any_of([*filter(None, endings), tokenizer.eos_token])
 
+    def _preamble(self, question: Message, answer: Message) -> str:
+        """What the template writes between its prompt and an answer, such as an empty <think>
+        block. The model will have to write that too, so it is a part of the turn."""
+        prompt = render(self.tokenizer, [question], add_generation_prompt=True)
+        start = render(self.tokenizer, [question, answer]).partition(CLOSE)[0]
+        if prompt == render(self.tokenizer, [question]) or not start.startswith(prompt):
+            return ""
+        return start[len(prompt) :] if start[len(prompt) :].strip() else ""
+
     def apply(self, chat: Chat) -> Rendered:
         text = render(self.tokenizer, chat.messages, tools=chat.tools)
         if NOT_TEXT.search(text.replace("\0", "")):
@@ -82,6 +93,8 @@ class ChatTemplate:
             if start is None or end is None:
                 spans.append(self._span_after_prompt(chat, number, text))
                 continue
+            if text.endswith(self.preamble, 0, start):
+                start -= len(self.preamble)
             ending = self.ending.search(text, end)
             if ending and ending.start() < end + self.longest_ending:
                 end = ending.end()
@@ -90,7 +103,7 @@ class ChatTemplate:
             start, end = spans[-1]
             text = text[:end].removesuffix(self.tokenizer.eos_token) + self.tokenizer.eos_token
             spans[-1] = start, len(text)
-        return Rendered(text, spans)
+        return Rendered(text, spans, _reasoning(chat.messages[chat.answers[-1]]) not in text)
 
     def _find_marks(self, chat: Chat, text: str) -> dict[tuple[str, int], int]:
         """Where in `text` each answer opens and closes. Empty if marks change what is rendered."""
@@ -126,6 +139,12 @@ class ChatTemplate:
                 "that turn as plain `content`, or the record as `prompt` and `completion`"
             )
         return start, ending.end()
+
+
+def _reasoning(message: Message) -> str:
+    thought, closed, _ = message["content"].partition("</think>")
+    inline = thought.rpartition("<think>")[2] if closed else ""
+    return str(message.get("reasoning_content") or message.get("thinking") or inline).strip()
 
 
 def _any_of(texts: list[str]) -> re.Pattern[str]:

@@ -35,6 +35,7 @@ class Encoder:
         self.corrections: set[str] = set()
         self.prompt_formats: set[str] = set()
         self.end_tokens: set[int] = set()
+        self.lost_reasoning = 0
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -106,6 +107,7 @@ class Encoder:
         if not chats:
             return []
         self.prompt_formats.add("chat")
+        self.lost_reasoning += sum(chat.lost_reasoning for chat in chats)
         self.end_tokens.add(self.template.stop_token)
         # The template has written BOS already, if the model wants one.
         batch = self.tokenizer([chat.text for chat in chats], add_special_tokens=False, **OPTIONS)

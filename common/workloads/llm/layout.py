@@ -14,6 +14,7 @@ HELD_OUT_NAMES = ("val", "valid", "validation", "dev", "eval", "test")  # the fi
 COMMON_SUFFIXES = (".jsonl", ".json", ".csv", ".parquet", ".txt")
 HUB_SHARD = re.compile(r"-\d{5}-of-\d{5}")
 METADATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict|state)(\.\w+)?", re.I)
+CHECKSUMS = (".md5", ".sha1", ".sha256", ".crc")
 
 
 @dataclass
@@ -70,6 +71,7 @@ def _shards(folder: Path, found: list[Path], txt_records: str) -> Layout | None:
         return None
     formats = set(READERS) if txt_records == "lines" else set(READERS) - {".txt"}
     data = [path for path in found if not METADATA.fullmatch(path.name)]
+    data = [path for path in data if path.suffix.lower() not in CHECKSUMS]
     tables = [path for path in data if format_of(path) in formats]
     if from_hub := [path for path in tables if HUB_SHARD.search(path.name)]:
         tables = from_hub
@@ -78,7 +80,7 @@ def _shards(folder: Path, found: list[Path], txt_records: str) -> Layout | None:
             raise BadInput(
                 f"{folder} holds several data sets, in {', '.join(places)}. Give one as --data."
             )
-    elif not tables or len(tables) < sum(map(_is_text, set(data) - set(tables))):
+    elif not _outnumber(tables, others=set(data) - set(tables)):
         return None
     if len({uncompressed(path).with_suffix("") for path in tables}) < len(tables):
         raise BadInput(f"{folder} holds the same file in two formats: keep one of each")
@@ -93,6 +95,14 @@ def _shards(folder: Path, found: list[Path], txt_records: str) -> Layout | None:
     layout = Layout(train, val) if train else Layout(tables)
     layout.correction = "The folder's files are now read as records. Each was one raw text."
     return layout
+
+
+def _outnumber(tables: list[Path], others: set[Path]) -> bool:
+    """A draw goes to the records, unless they may be descriptions, as a.json is of a.txt."""
+    texts = sum(map(_is_text, others))
+    if len(tables) == texts:
+        return any(format_of(path) != ".json" for path in tables)
+    return len(tables) > texts
 
 
 def _source_files(folder: Path, found: list[Path]) -> Layout:

@@ -22,10 +22,12 @@ TOY_LLAMA = "toy-llama"
 class LanguageModel:
     def __init__(self, name: str) -> None:
         require("transformers", "--workload llm")
-        from transformers import AutoConfig, AutoTokenizer
+        from transformers import AutoConfig, AutoTokenizer, __version__
 
         from common.workloads.llm import toy_llama
 
+        if int(__version__.partition(".")[0]) < 5:
+            raise BadInput(f"transformers {__version__} is too old: pip install 'transformers>=5'")
         self.folder = None if name == TOY_LLAMA else hub.find_model(name)
         self.name = str(self.folder) if self.folder and Path(name).is_dir() else name
         self.generation: dict[str, Any] = {}  # the contents of generation_config.json

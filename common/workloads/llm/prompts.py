@@ -5,6 +5,7 @@ from typing import Any
 
 from common.errors import BadInput, Problems
 from common.workloads.llm.chat import render
+from common.workloads.llm.columns import Columns
 from common.workloads.llm.formats import READERS, Header, format_of
 from common.workloads.llm.records import (
     INSTRUCTION,
@@ -17,15 +18,19 @@ from common.workloads.llm.records import (
 Prompt = str | Chat
 
 
-def read_prompts(path: Path) -> list[Prompt]:
-    """The lines of a .txt file, or the prompts in a file of records. Their answers are left out."""
+def read_prompts(path: Path, columns: str = "") -> list[Prompt]:
+    """The lines of a .txt file, or the prompts in a file of records. Their answers are left out.
+
+    `columns` is the run's --columns.
+    """
     if format_of(path) not in READERS:
         raise BadInput(f"--prompts {path} must end in {', '.join(READERS)}")
+    roles = {name: role for role, name in Columns(columns).given.items()}
     prompts, problems = [], Problems()
     for place, row in READERS[format_of(path)](path):
         try:
             if not isinstance(row, Header):
-                prompts.append(_prompt(row))
+                prompts.append(_prompt(row, roles))
         except ValueError as error:
             problems.add(f"{path}, {place}", error)
     problems.refuse_if_any(path)
@@ -34,17 +39,18 @@ def read_prompts(path: Path) -> list[Prompt]:
     return prompts
 
 
-def _prompt(row: Any) -> Prompt:
+def _prompt(row: Any, roles: dict[str, str]) -> Prompt:
     if isinstance(row, ValueError):
         raise row
     values = {k.strip().lower(): v for k, v in row.items()} if isinstance(row, dict) else {}
+    values |= {roles[name]: value for name, value in values.items() if name in roles}
     for name in "messages", "conversations", "prompt":
         if name in values and (name != "prompt" or isinstance(values[name], list)):
             chat = as_chat(values | {"messages": values[name]})
             if chat.messages and chat.messages[-1]["role"] == "assistant":
                 chat.messages.pop()
             return chat
-    if "instruction" in values:
+    if "instruction" in values and "prompt" not in roles.values():
         given = as_text("input", values.get("input") or "")
         return instruction_prompt(as_text("instruction", values["instruction"]), given)
     for name in "prompt", "text":

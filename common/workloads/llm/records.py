@@ -181,6 +181,17 @@ def _message(turn: dict[str, Any]) -> Message:
         if any(part.get("type") != "text" for part in parts):
             raise ValueError("a message holds more than text, such as an image")
         content = "".join(as_text("text", part.get("text")) for part in parts)
-    if content is None and message.get("tool_calls"):
-        content = ""
+    if message.get("tool_calls"):
+        content = content or ""
+        for call in _list_of("tool_calls", message["tool_calls"]):
+            _parse_arguments(call.get("function") or call)
     return message | {"role": role, "content": as_text("content", content)}
+
+
+def _parse_arguments(function: Any) -> None:
+    """OpenAI's files hold a call's arguments as a string of JSON. Templates expect the object."""
+    if isinstance(function, dict) and isinstance(function.get("arguments"), str):
+        arguments = parse_json(function["arguments"] or "{}")
+        if isinstance(arguments, ValueError):
+            raise ValueError(f"a tool call's `arguments` are {arguments}")
+        function["arguments"] = arguments

@@ -23,6 +23,7 @@ NOTES = {
     "empty": "skipped {} record(s) with no text or no answer",
     "dropped": "dropped {} record(s) whose prompt is longer than --seq-len",
     "cut": "cut {} answer(s) short at --seq-len",
+    "reasoning": "WARNING: the chat template leaves out the reasoning of {} last answer(s)",
 }
 
 
@@ -63,7 +64,7 @@ def open_tokens(cfg: Settings, encoder: Encoder, packing: Packing) -> Tokens:
     rules = (*encoder.rules(), cfg.seq_len, cfg.columns, cfg.txt_records, all_held_out)
     key = digest([*rules, cache.stamp_key(source.path, lambda: source.train + source.val)])
     folder = cache.prepared(
-        f"cache/tokens-2-{key}",
+        f"cache/tokens-3-{key}",
         lambda target: _pack(source, encoder, cfg.seq_len, target, all_held_out=all_held_out),
         holds=["about.json", *(f"{split}/{name}" for split in SPLITS for name in FILES)],
     )
@@ -92,6 +93,8 @@ def _pack(
             shown = shown or preview(encoded, encoder.tokenizer)
     for writer in writers.values():
         writer.close()
+
+    counts["reasoning"] = encoder.lost_reasoning
 
     problems.refuse_if_any(source.name)
     if not counts["val"] or not (counts["train"] or all_held_out):
