@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from common.torch_compat import BatchNorm
+from common.torch_compat import BatchNorm, allow_side_effects_in_checkpoints
 
 # On a CPU, glibc keeps the memory of freed activations unless it is asked to give it back.
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
@@ -55,6 +55,7 @@ def recompute_activations(block: nn.Module) -> None:
 
     The block's class is swapped for a subclass. A wrapper would rename its weights in checkpoints.
     """
+    allow_side_effects_in_checkpoints()
     plain: Any = type(block)
     block.__class__ = _recomputing(plain)
 

@@ -129,6 +129,8 @@ class Estimate:
         if not self.sharded:
             return wide * self.weights.trained  # DDP's buckets, beside gradients that accumulate
         gathered = self.root.total + 2 * self.block.total
+        if not self.cfg.reshard:  # --no-reshard keeps every block gathered
+            gathered = self.weights.total
         gradients = self.root.trained + self.block.trained
         return narrow * (gathered + gradients) + wide * self.block.trained
 

@@ -58,6 +58,7 @@ def make_plan(args: argparse.Namespace) -> dict[str, Any]:
     for lora_rank, sharded, recompute in product((0, args.lora_rank), (False, True), (False, True)):
         cfg = Settings(precision=args.precision, seq_len=args.seq_len, lora_rank=lora_rank)
         cfg.micro_batch_size, cfg.activation_checkpointing = args.micro_batch_size, recompute
+        cfg.reshard = args.reshard
         estimate = Estimate(config, cfg, sharded=sharded)
         parameters = parameters or estimate.weights.total
         setups.append(
@@ -120,6 +121,12 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--micro-batch-size", type=int, default=1, help="default: 1")
     parser.add_argument("--lora-rank", type=int, default=16, help="default: 16")
     parser.add_argument("--precision", choices=DTYPES, default="bf16", help="default: bf16")
+    parser.add_argument(
+        "--no-reshard",
+        dest="reshard",
+        action="store_false",
+        help="FSDP keeps the gathered weights for a whole step",
+    )
     parser.add_argument("--json", action="store_true", help="print for a program to read")
     args = parser.parse_args(argv)
     for name in "gpus", "gpu_memory", "seq_len", "micro_batch_size", "lora_rank":

@@ -30,7 +30,7 @@ from common.workloads.llm.packing_check import check_packing
 
 from helpers import make_workload, write_records
 
-SECONDS, BYTES = 90, 12 << 30
+CPU_SECONDS, BYTES = 60, 12 << 30
 # PEFT 0.22 drops the shared experts' adapters as it loads these, though it saved them itself.
 PEFT_RENAMES_WRONGLY = {"laguna"}
 RECORDS = some_records(4)
@@ -106,10 +106,11 @@ def try_family(family, folder):
     verdict = check_packing(workload.source.config, 48)
     if verdict.packing == "none":
         return "one record per row", verdict.reason
-    return "packed", verdict.packing
+    return "packed", f"{verdict.packing}, attention: {workload.attention}"
 
 
 def child(family, folder):
+    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
     resource.setrlimit(resource.RLIMIT_DATA, (BYTES, BYTES))
     os.environ["LADDER_DATA"] = str(folder / "prepared")
     with Path(os.devnull).open("w") as nothing:
@@ -137,7 +138,7 @@ def sweep(families):
                 target=child, args=(family, folder)
             )
             process.start()
-            process.join(SECONDS)
+            process.join(10 * CPU_SECONDS)
             process.kill()
             if (folder / "result.json").exists():
                 outcome, detail = json.loads((folder / "result.json").read_text())

@@ -162,6 +162,8 @@ def test_the_check_needs_no_weights_and_keeps_a_window_only_where_it_matters():
     assert check_packing(config, 2048).packing == "mask"
     config.sliding_window = 1024
     assert [check_packing(config, n).packing for n in (1024, 1025)] == ["mask", "positions"]
+    config.rope_parameters = {"rope_type": "longrope", "original_max_position_embeddings": 1024}
+    assert check_packing(config, 1025).packing == "none"
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mamba2", "mixtral", "gemma3"])

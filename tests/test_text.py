@@ -201,6 +201,7 @@ def test_long_prompts_are_dropped_long_answers_cut_and_long_texts_split(tmp_path
         "dropped_samples": 1,
         "cut_samples": 1,
         "packing": "mask",
+        "attention": "records",
         "prompt_format": "plain",
         "stop_tokens": [257],
     }

@@ -16,6 +16,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from common.workloads.llm.attention import record_lengths, slots_of
+
 FILES = ("tokens", "pieces", "rows")
 IGNORED = -100  # the target of padding, and of a prompt's tokens
 OPEN_ROWS = 64  # rows that wait for a record to fit them; more pack tighter, and slower
@@ -104,6 +106,10 @@ class Rows:
             return [self.pieces[row].tolist()]
         return self.pieces[self.starts[row] : self.starts[row + 1]].tolist()
 
+    def most_pieces(self) -> int:
+        """In any one row."""
+        return int(np.diff(self.starts).max(initial=1))
+
     def count_targets(self, rows: np.ndarray) -> int:
         return sum(
             int(np.count_nonzero(self.tokens[start + first + 1 : start + length + 1] >= 0))
@@ -144,8 +150,16 @@ def with_packing(batch: dict[str, torch.Tensor], packing: Packing) -> dict[str, 
 
 
 def next_token_logits(model: nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+    positions = batch["positions"]
     if "attention_mask" in batch:  # one record and its padding
         arguments = {"attention_mask": batch["attention_mask"]}
+    elif slots := slots_of(model):
+        arguments = {
+            "position_ids": positions,
+            "record_lengths": record_lengths(positions, batch["targets"] != IGNORED, slots),
+            # Given any mask of four dimensions, transformers makes none of its own.
+            "attention_mask": positions.new_ones(len(positions), 1, 1, 1, dtype=torch.bool),
+        }
     elif "position_ids" in batch:
         # transformers finds the records from their positions, and adds any sliding window. It
         # does so only without a cache, and it waits for the GPU to do it.
@@ -153,9 +167,9 @@ def next_token_logits(model: nn.Module, batch: dict[str, torch.Tensor]) -> torch
     else:
         # A token may look back only within its own record. Making this mask never stalls the GPU.
         # Any mask costs the flash kernel: attention runs on the memory-efficient one.
-        record = (batch["positions"] == 0).cumsum(dim=1)
+        record = (positions == 0).cumsum(dim=1)
         visible = (record[:, :, None] == record[:, None, :]).tril()
-        arguments = {"position_ids": batch["positions"], "attention_mask": visible[:, None]}
+        arguments = {"position_ids": positions, "attention_mask": visible[:, None]}
     return model(input_ids=batch["inputs"], use_cache=False, **arguments).logits
 
 

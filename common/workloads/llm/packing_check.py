@@ -15,10 +15,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from common.errors import Failure
 from common.layers import repeated_blocks
 from common.runtime import cache
 from common.runtime.files import digest
 from common.workloads.llm.architecture import from_config
+from common.workloads.llm.attention import use_records
 from common.workloads.llm.packing import Packing, next_token_logits, with_packing
 from common.workloads.llm.weights import weights_on_meta
 
@@ -34,6 +36,7 @@ class Verdict(NamedTuple):
     packing: Packing
     reason: str = ""  # why records cannot be packed
     causal: bool = True  # False if a token's logits depend on later tokens
+    by_record: bool = False  # does attention.py give the same logits too?
 
 
 def check_packing(config: Any, seq_len: int) -> Verdict:
@@ -42,6 +45,13 @@ def check_packing(config: Any, seq_len: int) -> Verdict:
 
     if any(size < seq_len for size in _sizes(config.to_dict(), ROW_ALIGNED)):
         return Verdict("none", "this model's attention depends on a token's place in the row")
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope" and seq_len > rope["original_max_position_embeddings"]:
+        return Verdict(
+            "none",
+            "one long record changes how this model encodes the positions of all others in its "
+            "forward pass. Give --micro-batch-size 1 as well",
+        )
     windowed = any(size < seq_len for size in _sizes(config.to_dict(), WINDOWS))
 
     def write(folder: Path) -> None:
@@ -50,7 +60,7 @@ def check_packing(config: Any, seq_len: int) -> Verdict:
             (folder / "verdict.json").write_text(json.dumps(_check(config, windowed=windowed)))
 
     key = digest([transformers.__version__, config.to_json_string(), windowed])
-    folder = cache.prepared(f"cache/packing-1-{key}", write, holds=["verdict.json"])
+    folder = cache.prepared(f"cache/packing-2-{key}", write, holds=["verdict.json"])
     return Verdict(*json.loads((folder / "verdict.json").read_text()))
 
 
@@ -68,6 +78,8 @@ def _check(config: Any, *, windowed: bool) -> Verdict:
             raise ArithmeticError("its logits say nothing")
     except Exception as error:  # some layers run only on a GPU
         cause = str(error).partition("\n")[0]
+        if isinstance(error, MemoryError) or "allocate" in cause:  # this must not be remembered
+            raise Failure("too little memory to check the model: allow 2 GB more") from None
         return Verdict("none", f"packing could not be checked on the CPU ({cause})")
     if not _same(as_one_record[:, : LENGTHS[0]], alone[0]):
         return Verdict("none", "its logits depend on the tokens that follow", causal=False)
@@ -76,13 +88,25 @@ def _check(config: Any, *, windowed: bool) -> Verdict:
     # Our own mask is the faster way, but it would replace a sliding window.
     ways: list[Packing] = ["positions"] if windowed else ["mask", "positions"]
     for packing in ways:
-        batch = with_packing({"inputs": row, "positions": positions}, packing)
+        batch = with_packing({"inputs": row, "targets": row, "positions": positions}, packing)
         try:
             if _same(next_token_logits(model, batch), expected):
-                return Verdict(packing)
+                return Verdict(packing, by_record=_attends_by_record(model, batch, expected))
         except Exception:  # the model does not take these arguments
             continue
     return Verdict("none", "in this model, a record would affect the next one in its row")
+
+
+def _attends_by_record(model: Any, batch: dict[str, torch.Tensor], expected: torch.Tensor) -> bool:
+    if model.config._attn_implementation != "sdpa" or not model.is_backend_compatible():
+        return False
+    try:
+        use_records(model, slots=len(LENGTHS) + 1)
+        is_same = _same(next_token_logits(model, batch), expected)
+        next_token_logits(model.train(), batch)  # raises if the attention has dropout
+    except Exception:
+        return False
+    return is_same
 
 
 def _same(logits: torch.Tensor, expected: torch.Tensor) -> bool:
@@ -97,7 +121,7 @@ def _sizes(settings: dict[str, Any], names: tuple[str, ...]) -> Iterator[int]:
             yield value
 
 
-def _stand_in(config: Any, *, windowed: bool) -> nn.Module:
+def _stand_in(config: Any, *, windowed: bool) -> Any:
     config = copy.deepcopy(config)
     text = config.get_text_config()
     text.vocab_size = min(text.vocab_size, VOCABULARY)

@@ -13,11 +13,12 @@ from common.errors import BadInput
 from common.runtime.console import say
 from common.sampling import Pick
 from common.workload import Batch, Workload
+from common.workloads.llm.attention import gpu_fault, use_records
 from common.workloads.llm.cross_entropy import summed_cross_entropy
 from common.workloads.llm.encoding import Encoder
 from common.workloads.llm.model import TOY_LLAMA, LanguageModel
-from common.workloads.llm.packing import IGNORED, Packing, next_token_logits
-from common.workloads.llm.packing_check import check_packing
+from common.workloads.llm.packing import IGNORED, next_token_logits
+from common.workloads.llm.packing_check import Verdict, check_packing
 from common.workloads.llm.tokens import open_tokens
 from common.workloads.workers import in_workers
 
@@ -31,6 +32,8 @@ class LLM(Workload):
         "seq_len": 256,
         "workers": 0,  # a row is a few slices of a mapped file
     }
+
+    attention = "mask"
 
     def prepare(self) -> None:
         cfg = self.cfg
@@ -64,7 +67,8 @@ class LLM(Workload):
         if cfg.lora_targets:
             self.source.check_lora_targets(cfg)
 
-        self.packing = self._choose_packing()
+        verdict = self._check_packing()
+        self.packing = verdict.packing
         if self.packing == "none":
             corrections.append("Each row now holds one record. Packed, they affected each other.")
         source = self.source
@@ -76,6 +80,7 @@ class LLM(Workload):
         self.identity["data"] = self.tokens.fingerprint
         self.data_corrections = corrections + self.tokens.corrections
         say(self.tokens.describe())
+        self.attention = self._choose_attention(verdict)
 
     def _check_lora_flags(self) -> None:
         cfg = self.cfg
@@ -84,7 +89,7 @@ class LLM(Workload):
         if cfg.lora_dropout >= 1:
             raise BadInput("--lora-dropout is a probability, and must be below 1")
 
-    def _choose_packing(self) -> Packing:
+    def _check_packing(self) -> Verdict:
         verdict = check_packing(self.source.config, self.cfg.seq_len)
         if not verdict.causal:
             raise BadInput(
@@ -95,7 +100,27 @@ class LLM(Workload):
             say(f"Training one record per row, without packing: {verdict.reason}.")
         if getattr(self.source.text_config, "output_router_logits", False):
             say("The loss is the next token's alone: the routers' balancing loss is not added.")
-        return verdict.packing
+        return verdict
+
+    def _choose_attention(self, verdict: Verdict) -> str:
+        cfg, gpu = self.cfg, self.world.gpu
+        if cfg.attention == "mask":
+            fault = "--attention mask was given"
+        elif not verdict.by_record:
+            fault = "this model's attention cannot be taken record by record"
+        elif gpu and not cfg.mixed_precision:
+            fault = "the GPU's variable-length kernel takes only bf16 and fp16"
+        else:
+            fault = gpu_fault(self.source.text_config, cfg.compute_dtype, gpu) if gpu else ""
+        if fault and cfg.attention == "records":
+            raise BadInput(f"--attention records is not possible: {fault}. Leave it out.")
+        if self.packing != "none":
+            say(
+                f"Attention uses a mask: {fault}."
+                if fault
+                else "Attention runs within each record."
+            )
+        return "mask" if fault else "records"
 
     def _default_learning_rate(self) -> float:
         """Weights that are already good need small steps."""
@@ -112,7 +137,11 @@ class LLM(Workload):
         return self.tokens.rows["train"].count_targets(indices)
 
     def build(self) -> nn.Module:
-        return self.source.build(self.cfg)
+        model: Any = self.source.build(self.cfg)
+        if self.attention == "records":
+            most = max(rows.most_pieces() for rows in self.tokens.rows.values())
+            use_records(model.get_base_model() if self.cfg.lora_rank else model, slots=most + 1)
+        return model
 
     def blocks(self, model: nn.Module) -> list[nn.Module]:
         """FSDP cannot give one weight to two units, so the root keeps blocks that share any."""
@@ -132,7 +161,16 @@ class LLM(Workload):
         return {name for name, weight in model.named_parameters() if not weight.requires_grad}
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
-        return next_token_loss(model, batch, self.cfg.weight_dtype)
+        cfg = self.cfg
+        # PEFT casts each adapter's input up to 32 bits, and autocast casts it straight back.
+        # Dropout lies between the two, and must see the same type when it is recomputed.
+        has_autocast = torch.is_autocast_enabled("cuda" if self.world.gpu else "cpu")
+        if cfg.lora_rank and has_autocast and not cfg.lora_dropout:
+            from peft.helpers import disable_input_dtype_casting
+
+            with disable_input_dtype_casting(model):
+                return next_token_loss(model, batch, cfg.weight_dtype)
+        return next_token_loss(model, batch, cfg.weight_dtype)
 
     def scores(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         targets = (batch["targets"] != IGNORED).sum()
@@ -150,6 +188,7 @@ class LLM(Workload):
     def facts(self) -> dict[str, Any]:
         return self.tokens.facts() | {
             "packing": self.packing,
+            "attention": self.attention,
             "prompt_format": self.tokens.about["prompt_format"],
             "stop_tokens": self.tokens.about["stop_tokens"],
         }

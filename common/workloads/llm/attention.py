@@ -1,0 +1,204 @@
+"""Attention within each record of a packed row, in place of a mask over the whole row.
+
+A mask hides the other records, but their scores are still worked out. With records of 200 tokens
+in a row of 2,048, nine tenths of that work is thrown away. Here it is never done. A GPU has one
+kernel for sequences of different lengths. A CPU takes the records in turn.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+NAME = "records"  # in transformers' table of attention functions
+
+
+def use_records(model: Any, slots: int) -> None:
+    """Switch a model to this attention. A row may hold `slots` records, counting its padding."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.masking_utils import sdpa_mask
+
+    AttentionInterface.register(NAME, attention_forward)
+    AttentionMaskInterface.register(NAME, sdpa_mask)
+    model.set_attn_implementation(NAME)
+    model.record_slots = slots
+
+
+def slots_of(model: nn.Module) -> int:
+    """0 unless the model has been switched. It may be wrapped by now, as by DDP."""
+    attributes = (vars(part) for part in model.modules())
+    return next((found["record_slots"] for found in attributes if "record_slots" in found), 0)
+
+
+def record_lengths(positions: Tensor, has_target: Tensor, slots: int) -> Tensor:
+    """The lengths of each row's records, then of its padding, then zeros up to `slots`.
+
+    The shape is the same for every batch, so nothing waits for the GPU or compiles again.
+    """
+    is_first = positions == 0
+    is_padding = is_first & ~has_target & F.pad(is_first[:, 1:], (0, 1), value=True)
+    continues_padding = is_padding & F.pad(is_padding[:, :-1], (1, 0), value=False)
+    record = (is_first & ~continues_padding).cumsum(dim=1) - 1
+    lengths = positions.new_zeros(len(positions), slots)
+    return lengths.scatter_add_(1, record, torch.ones_like(record))
+
+
+def attention_forward(
+    layer: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    record_lengths: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """transformers calls this in each layer, with tensors of (rows, heads, tokens, head size)."""
+    if record_lengths is None:  # an ordinary call, as in generation
+        from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+        return sdpa_attention_forward(layer, query, key, value, attention_mask, **options)
+    has_own_mask = attention_mask is not None and attention_mask.shape[-1] > 1
+    has_bias = any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias"))
+    if has_own_mask or has_bias or options.get("dropout"):
+        raise NotImplementedError("this model's attention needs --attention mask")
+
+    rows, _, tokens, _ = query.shape
+    # Lay all rows end to end. Under autocast, rotary positions leave query and key in 32 bits.
+    query, key, value = (
+        x.transpose(1, 2).flatten(0, 1).to(value.dtype) for x in (query, key, value)
+    )
+    lengths, scale = record_lengths.flatten(), options.get("scaling")
+    window = options.get("sliding_window") or tokens
+    if query.is_cuda:
+        output = attend_on_gpu(query, key, value, lengths, scale, window, longest=tokens)
+    elif query.is_meta:  # no lengths to read: count the work of whole rows
+        output = _attend_each(query, key, value, [tokens] * rows, scale, window)
+    elif torch.compiler.is_compiling():
+        output = _attend_op(query, key, value, lengths, scale, window)
+    else:
+        output = _attend_each(query, key, value, lengths.tolist(), scale, window)
+    return output.unflatten(0, (rows, tokens)), None
+
+
+def attend_on_gpu(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    lengths: Tensor,
+    scale: float | None,
+    window: int,
+    longest: int,
+) -> Any:
+    """FlashAttention's variable-length kernel, which takes only 16 bits."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    starts = F.pad(lengths.cumsum(dim=0), (1, 0)).int()
+    look_back = window - 1 if window < longest else -1  # a window includes the token itself
+    return varlen_attn(
+        query,
+        key,
+        value,
+        starts,
+        starts,
+        longest,
+        longest,
+        scale=scale,
+        window_size=(look_back, 0),
+        enable_gqa=query.shape[1] != key.shape[1],
+    )
+
+
+def _attend_each(
+    query: Tensor, key: Tensor, value: Tensor, lengths: list[int], scale: float | None, window: int
+) -> Tensor:
+    """The tensors are (tokens, heads, head size)."""
+    lengths = [length for length in lengths if length]
+    outputs = []
+    for record in zip(query.split(lengths), key.split(lengths), value.split(lengths)):
+        q, k, v = (x.transpose(0, 1)[None] for x in record)
+        length, visible = q.shape[2], None
+        if window < length:
+            visible = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)
+        output = F.scaled_dot_product_attention(
+            q, k, v, visible, is_causal=visible is None, scale=scale, enable_gqa=True
+        )
+        outputs.append(output[0].transpose(0, 1))
+    return torch.cat(outputs)
+
+
+def gpu_fault(config: Any, dtype: torch.dtype, device: torch.device) -> str:
+    """Why the GPU's kernel cannot serve this model, or "" if it agrees with plain attention."""
+    heads = config.num_attention_heads
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    lengths = [70, 1, 185, 0, 0, 256, 0]  # two rows, with unused slots
+    generator = torch.Generator().manual_seed(0)
+    *inputs, upstream = (
+        torch.randn(sum(lengths), count, size, generator=generator).to(device, dtype)
+        for count in (heads, key_heads, key_heads, heads)
+    )
+    q, k, v = (x.requires_grad_() for x in inputs)
+    for window in 256, 32:
+        plain = _attend_each(q.float(), k.float(), v.float(), lengths, None, window).to(dtype)
+        expected = [plain, *torch.autograd.grad(plain, inputs, upstream)]
+        try:
+            fast = attend_on_gpu(q, k, v, torch.tensor(lengths, device=device), None, window, 256)
+            found = [fast, *torch.autograd.grad(fast, inputs, upstream)]
+        except (ImportError, RuntimeError, TypeError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            return f"torch's variable-length kernel does not run here ({cause})"
+        for ours, right in zip(found, expected):
+            if not (ours - right).float().norm() <= 0.02 * right.float().norm():
+                return "torch's variable-length kernel disagrees with plain attention here"
+    return ""
+
+
+# torch.compile would compile the CPU's loop again for every batch. It does not look inside a custom
+# operator, so the loop is wrapped in one, and its gradient in another.
+
+
+@torch.library.custom_op("ladder::attend", mutates_args=())
+def _attend_op(
+    query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, scale: float | None, window: int
+) -> Tensor:
+    return _attend_each(query, key, value, lengths.tolist(), scale, window).contiguous()
+
+
+@torch.library.custom_op("ladder::attend_backward", mutates_args=())
+def _attend_backward_op(
+    upstream: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    lengths: Tensor,
+    scale: float | None,
+    window: int,
+) -> list[Tensor]:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return _attend_each(q, k, v, lengths.tolist(), scale, window)
+
+    gradients = torch.func.vjp(attend, query, key, value)[1](upstream)
+    return [gradient.contiguous() for gradient in gradients]
+
+
+@_attend_op.register_fake
+def _output_shape(query: Tensor, _key: Tensor, value: Tensor, *_: Any) -> Tensor:
+    return query.new_empty(*query.shape[:2], value.shape[2])
+
+
+@_attend_backward_op.register_fake
+def _gradient_shapes(_upstream: Tensor, *inputs: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in inputs[:3]]
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.settings = inputs[4:]
+
+
+def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    return *_attend_backward_op(upstream, *ctx.saved_tensors, *ctx.settings), None, None, None
+
+
+_attend_op.register_autograd(_backward, setup_context=_save_inputs)
