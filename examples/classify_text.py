@@ -23,14 +23,16 @@ def read_rows(path: str, text: str, label: str) -> list[tuple[str, str]]:
     try:
         with Path(path).open(encoding="utf-8-sig") as file:
             table = csv.DictReader(file, strict=True)
-            if not {text, label} <= set(table.fieldnames or []):
+            table.fieldnames = [name.strip().lower() for name in table.fieldnames or []]
+            text, label = text.lower(), label.lower()
+            if not {text, label} <= set(table.fieldnames):
                 raise common.BadInput(
                     f"{path} has the columns {table.fieldnames}. It needs commas between them, and "
                     f"{text!r} and {label!r}: see --text-column and --label-column."
                 )
             rows = []
             for row in table:
-                if not any(row.values()):
+                if not any(str(cell or "").strip() for cell in row.values()):
                     continue  # spreadsheets leave empty rows
                 if None in row or not (row[text] and row[label]):
                     raise csv.Error(f"line {table.line_num} has an empty cell, or one too many")
@@ -58,6 +60,8 @@ class ClassifyText(common.DatasetWorkload):
             self.classes = self.cfg.reuse.summary["classes"]
         if unknown := {label for _, label in rows} - set(self.classes):
             raise common.BadInput(f"the run knows {self.classes}, and not {sorted(unknown)}")
+        if self.world.rank == 0:
+            print(f"{len(rows)} texts, of the classes {self.classes}")
         self.tokenizer = AutoTokenizer.from_pretrained(self.cfg.model)
         train, val = random_split(rows, [0.8, 0.2])  # type: ignore[arg-type, var-annotated]
         return train, val
