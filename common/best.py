@@ -27,12 +27,19 @@ class Best:
         self.record: dict[str, Any] | None = None  # the step and its scores
         self.evaluations_since = 0
 
-    def resume(self, evaluations_since: int) -> None:
-        self.evaluations_since = evaluations_since
+    def progress_to_save(self) -> dict[str, Any]:
+        return {"best": self.record, "evaluations_since_best": self.evaluations_since}
+
+    def resume(self, progress: dict[str, Any]) -> None:
+        """After a kill, best/ may be newer than the checkpoint that `progress` comes from."""
+        self.record = progress.get("best")
+        self.evaluations_since = progress.get("evaluations_since_best", 0)
         if self.workload.cfg.keep_best and (found := self.store.newest_whole()):
             saved = found[1]
             resume.check_same_run(self.workload, self.folder, saved["identity"])
             self.record = {"step": saved["step"], "scores": saved["scores"]}
+        elif self.record:
+            say(f"Warning: {self.store.folder} is gone. Only a better score will fill it again.")
 
     def consider(self, step: int, scores: dict[str, float]) -> None:
         if self.record and step <= self.record["step"]:

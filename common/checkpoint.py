@@ -22,7 +22,7 @@ from common.runtime.folder import RunFolder
 from common.runtime.shards import save_state_dict
 from common.runtime.team import Team
 from common.runtime.training_state import TrainingState
-from common.runtime.unsaved import find_unsaved
+from common.runtime.unsaved import UNKNOWN, find_unsaved
 from common.workload import Workload
 
 
@@ -39,6 +39,7 @@ class Checkpoints:
     ) -> None:
         self.workload = workload
         self.model = model
+        self.optimizer = optimizer
         self.scaler = scaler or torch.amp.GradScaler(enabled=False)
         self.folder = folder
         self.team = team
@@ -79,6 +80,11 @@ class Checkpoints:
         resume.check_same_run(self.workload, self.folder, saved["identity"])
         if trains_on and saved["format_version"] == 1:
             resume.check_data_corrections(self.workload, self.folder)
+            if any(group["lr_scale"] != 1 for group in self.optimizer.param_groups):
+                say(
+                    "This run began under an earlier torch-ladder, whose train.py gave all "
+                    "parameter groups one rate. Today's keeps the ratio of their rates."
+                )
         self.state.load(path)
         if saved["scaler"] and self.scaler.is_enabled():
             self.scaler.load_state_dict(saved["scaler"])
@@ -122,7 +128,8 @@ class Checkpoints:
         if not self._unsaved_then:
             return
         now = find_unsaved(self.state)
-        if lost := [then["name"] for then in self._unsaved_then if then not in now]:
+        restored = [found for found in now if found["progress"] != UNKNOWN]
+        if lost := [then["name"] for then in self._unsaved_then if then not in restored]:
             raise BadInput(
                 f"{self.folder.path} cannot be resumed: its {', '.join(lost)} was never saved. "
                 'Name it in Run(..., state={"name": ...}). To keep the weights, start a new run '

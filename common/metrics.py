@@ -40,6 +40,7 @@ class Metrics:
         self._trackers: list[TensorBoard | WeightsAndBiases] = []
         self._bad_steps_in_a_row = torch.zeros((), device=workload.world.device)
         self._lr_used: SupportsFloat | None = None
+        self._current: Step | None = None
         self._is_open = False
         for name in "tensorboard", "wandb":
             if getattr(self.cfg, name):
@@ -76,8 +77,18 @@ class Metrics:
         """Whether the optimizer has changed the weights in the current step."""
         return self._lr_used is not None
 
-    def begin_step(self) -> None:
+    @property
+    def step_is_logged(self) -> bool:
+        return self._current is None or self._current.number == self.step
+
+    def begin_step(self, step: Step) -> None:
+        self._current = step
         self._lr_used = None
+
+    def count_unlogged_step(self) -> None:
+        """After a `break` between the optimizer's step and run.log, that step is done."""
+        if self._current and self.has_stepped:
+            self.end_step(self._current)
 
     def end_step(self, step: Step) -> None:
         """A step that the script has skipped with `continue`, or has not logged, counts too."""

@@ -56,10 +56,13 @@ class Run:
         self._signal = 0  # the one that has stopped the run
         self._wants_to_finish = False
         self._finished_before = False
+        self._feed: Feed | None = None
         check_optimizer(workload, optimizer)
         set_lr_scales(optimizer, cfg.lr)
         if not world.gpu:
-            average_by_summing(model)
+            for thing in model, *(state or {}).values():
+                if isinstance(thing, nn.Module):
+                    average_by_summing(thing)
 
         roll_call.wait_for_all_ranks(cfg.timeout)
         self._team = team = Team()
@@ -90,7 +93,7 @@ class Run:
             if progress := self._checkpoints.resume(before):
                 self._metrics.restore(progress)
                 self._wants_to_finish = progress.get("finishing", False)
-            self._best.resume(progress.get("evaluations_since_best", 0))
+            self._best.resume(progress)
             self._summary.open(before, checkpoint_step=self.step)
             self._metrics.open(self._summary.run_id)
         return self
@@ -110,12 +113,12 @@ class Run:
         self._checkpoints.check_nothing_was_lost()
         self._metrics.clock.lap()
         self._saved_at = time.monotonic()
-        feed = Feed(self._workload, self._model, numbers, self._metrics.clock)
+        self._feed = feed = Feed(self._workload, self._model, numbers, self._metrics.clock)
         with closing(feed.steps()) as todo:
             step: Step | None = next(todo)
             while step is not None:
                 vote = Vote(self._team, save=self._save_is_due(), data_failed=feed.will_fail)
-                self._metrics.begin_step()
+                self._metrics.begin_step(step)
                 yield step
                 self._metrics.end_step(step)
                 if step.number == numbers[0]:
@@ -161,12 +164,14 @@ class Run:
         self, step: Step, loss: torch.Tensor, grad_norm: torch.Tensor, **more: SupportsFloat
     ) -> None:
         """Call this after every step. Reading a tensor waits for the GPU, so most calls do not."""
+        if self._feed:
+            self._feed.end_last_pass()
         self._metrics.record_step(step, loss, grad_norm, more)
 
     def log_evaluation(self, totals: torch.Tensor) -> dict[str, float]:
         """Record and return the scores. `totals` adds up `workload.scores` over all ranks."""
         scores = self._metrics.record_scores(totals)
-        if self._workload.cfg.keep_best:
+        if self._workload.cfg.keep_best and not self._finished_before:
             with self._metrics.clock.excluded(), self._watchdog.paused():
                 self._best.consider(self.step, scores)
             if self._best.patience_has_run_out:
@@ -201,17 +206,17 @@ class Run:
         with self._metrics.clock.excluded(), self._watchdog.paused():
             self._checkpoints.save(
                 self._metrics.progress_to_save()
-                | {
-                    "finishing": self._wants_to_finish,
-                    "evaluations_since_best": self._best.evaluations_since,
-                }
+                | self._best.progress_to_save()
+                | {"finishing": self._wants_to_finish}
             )
             self._summary.write("running", checkpoint_step=self.step)
 
     def _can_save_in_mid_step(self) -> bool:
         """Other ranks would be waiting for gradients, and the script's state may have moved on."""
-        alone = self._team.size == 1
-        return alone and not self._checkpoints.has_extra_state and not self._metrics.has_stepped
+        if self._team.size > 1:
+            return False
+        is_untouched = not self._checkpoints.has_extra_state and not self._metrics.has_stepped
+        return is_untouched or self._metrics.step_is_logged  # as it is during an evaluation
 
     def _saved(self, failure: LoadFailure) -> Exception:
         """Save the steps done so far. Returns the error with which to end the run."""
@@ -220,6 +225,7 @@ class Run:
 
     def _finish(self) -> None:
         cfg = self._workload.cfg
+        self._metrics.count_unlogged_step()
         self._wants_to_finish = any(self._team.all_gather(self._wants_to_finish))
         self._save()
         status = "finished" if self._wants_to_finish or self.step >= self._total else "stopped"
@@ -259,7 +265,12 @@ class Run:
         if self._team.on_rank_zero(lambda: self._folder.has_model(summary)):
             say(f"{self._folder.path} has finished already. Nothing to do.")
         else:
-            self._checkpoints.resume(summary, trains_on=False)
+            saved = self._checkpoints.resume(summary, trains_on=False)
+            if saved["step"] != summary["step"]:
+                raise BadInput(
+                    f"{self._folder.path} has lost its model and its last checkpoint. "
+                    f"`ladder export` can still write the weights of step {saved['step']}."
+                )
             self._checkpoints.export(self._folder.path / "model")
             say(f"{self._folder.path} has finished already. Exported its missing model again.")
         self._metrics.step = summary["step"]

@@ -65,6 +65,7 @@ class Feed:
             self.taken_in_step = 0
             self.nodes_at_draws: list[int] = []
             with closing(self._micro_batches(number, self._take())) as micro_batches:
+                self.micro_batches = micro_batches
                 if self.reads_ahead and number != self.numbers[-1]:
                     self.in_hand.append(self._read())
                 yield Step(
@@ -77,6 +78,11 @@ class Feed:
                     log=number % cfg.log_every == 0 or number == total,
                 )
             self._end_step()
+
+    def end_last_pass(self) -> None:
+        """A script that draws with `next` leaves the last micro-batch's BatchNorm guard open."""
+        if self.taken_in_step == len(self.passes):
+            self.micro_batches.close()
 
     @property
     def will_fail(self) -> bool:

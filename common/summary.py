@@ -23,7 +23,7 @@ from common.runtime.folder import RunFolder, provenance
 from common.runtime.nested import map_leaves
 from common.runtime.team import Team
 from common.sampling import Pick
-from common.workload import Workload
+from common.workload import Workload, is_built_in
 
 
 class Summary:
@@ -66,13 +66,16 @@ class Summary:
             "device": cfg.device,
             "gpu": self.hardware.gpu,
             "precision": cfg.precision,
-            **(metrics.scores_as_json() or dict.fromkeys(workload.score_names)),
+            "scores": metrics.scores_as_json(),
             "samples_per_s": metrics.clock.rate() * cfg.batch_size or None,
             "train_seconds": metrics.clock.train_seconds,
             "peak_memory_mb": max(self.team.all_gather(peak_memory_mb(workload.world.gpus))),
             **workload.facts(),
             **self.about,
         }
+        # Each score also stands on its own, unless its name is taken, as "precision" is.
+        scores = metrics.scores_as_json() or dict.fromkeys(workload.score_names)
+        self.written |= {name: value for name, value in scores.items() if name not in self.written}
         with self.folder.writing("its summary"):
             self.team.on_rank_zero(lambda: self.folder.write_summary(self.written))
 
@@ -101,7 +104,9 @@ class Summary:
         ranks = self.team.all_gather(times)
         flops_per_s = None
         if count_flops:
-            flops = self.team.on_rank_zero(lambda: flops_per_sample(self.workload))
+            # A user's `build` may hold a collective, so then every rank must call it.
+            is_needed = self.team.rank == 0 or not is_built_in(self.workload)
+            flops = self.team.all_gather(flops_per_sample(self.workload) if is_needed else None)[0]
             if flops:
                 flops_per_s = flops * self.workload.cfg.batch_size * clock.rate()
         cfg = self.workload.cfg

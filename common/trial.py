@@ -9,10 +9,10 @@ from torch import nn
 from common.errors import BadInput, suggest
 from common.runtime.console import say
 from common.sampling import Pick
-from common.workload import Workload, where
+from common.workload import Workload, is_built_in, where
 
-# These are taken in metrics.jsonl and summary.json.
-RESERVED_NAMES = {"step", "steps", "status", "loss", "grad_norm", "lr", "samples_per_s", "best"}
+# These are taken in metrics.jsonl.
+RESERVED_NAMES = {"step", "loss", "grad_norm", "lr", "samples_per_s"}
 
 
 def check_optimizer(workload: Workload, optimizer: torch.optim.Optimizer) -> None:
@@ -28,8 +28,7 @@ def check_optimizer(workload: Workload, optimizer: torch.optim.Optimizer) -> Non
 def check_workload(workload: Workload, model: nn.Module) -> None:
     """Every rank must call this, since the model may be sharded."""
     cfg = workload.cfg
-    is_built_in = type(workload).__module__.startswith("common.")
-    if is_built_in and not cfg.keep_best:
+    if is_built_in(workload) and not cfg.keep_best:
         return
     modes = {layer: layer.training for layer in model.modules()}
     model.eval()
@@ -38,7 +37,7 @@ def check_workload(workload: Workload, model: nn.Module) -> None:
         torch.autocast(cfg.device, cfg.compute_dtype, enabled=cfg.mixed_precision),
         torch.compiler.set_stance("force_eager"),  # these shapes are not worth compiling
     ):
-        if not is_built_in:
+        if not is_built_in(workload):
             _check_loss_is_a_sum(workload, model)
         batch, _ = next(workload.validation())
         totals = workload.scores(model, batch)
@@ -54,12 +53,15 @@ def check_workload(workload: Workload, model: nn.Module) -> None:
 
 
 def _check_loss_is_a_sum(workload: Workload, model: nn.Module) -> None:
-    """Eight copies of a sample have eight times its loss. With a mean, they have the same."""
-    few = np.zeros(1, np.int64)
-    many = np.zeros(min(8, workload.cfg.micro_batch_size), np.int64)
+    """Eight copies of a sample have four times the loss of two. With a mean, they have the same."""
+    most = min(8, workload.cfg.micro_batch_size)
+    few, many = np.zeros(2 if most > 2 else 1, np.int64), np.zeros(most, np.int64)
     losses = []
-    for batch in workload.load("val", [Pick(few), Pick(many)]):
-        loss = workload.loss(model, batch)
+    for batch, _ in workload.batches_to_score("val", [(Pick(few), 1), (Pick(many), 1)]):
+        try:
+            loss = workload.loss(model, batch)
+        except Exception:  # it may need training mode. A true mistake shows in `scores`, next.
+            return
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             found = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else repr(loss)
             raise BadInput(
@@ -67,15 +69,13 @@ def _check_loss_is_a_sum(workload: Workload, model: nn.Module) -> None:
                 f"one number. It returned {found[:60]}."
             )
         losses.append(loss.item())
-    if len(losses) != 2:
-        raise BadInput(f"{where(workload, 'load')} must yield one batch for each pick")
 
     should_grow = workload.count(many) > workload.count(few)
     if should_grow and losses[0] and abs(losses[1] / losses[0] - 1) < 0.02:
         message = (
             f"{where(workload, 'loss')} returns a mean: {len(many)} copies of a sample have the "
-            "loss of one. The gradient then depends on the micro-batch size. Return the sum over "
-            'the batch, for instance with reduction="sum".'
+            f"loss of {len(few)}. The gradient then depends on the micro-batch size. Return the "
+            'sum over the batch, for instance with reduction="sum".'
         )
         if workload.cfg.precision == "fp64":  # a proof must not pass
             raise BadInput(message)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from common.errors import BadInput
+from common.errors import BadInput, LoadFailure
 from common.layers import repeated_blocks
 from common.runtime import signals
 from common.runtime.nested import tensors_in
@@ -177,8 +177,11 @@ class Workload(ABC):
         with signals.blocked():  # in case `load` starts worker processes
             batches = iter(self.load(split, tuple(pick for pick, _ in passes)))
         for pick, weight in passes:
-            with signals.blocked():
-                batch = next(batches, None)
+            try:
+                with signals.blocked():
+                    batch = next(batches, None)
+            except Exception as error:
+                raise LoadFailure.of(error) from None
             if batch is None:
                 raise BadInput(f"{where(self, 'load')} must yield one batch for each pick")
             self._held_out_sizes[id(batch)] = len(pick.indices)
@@ -215,6 +218,10 @@ def where(workload: Workload, method: str = "") -> str:
     """For a message about a mistake: "my_workload.py: Mine.loss()"."""
     name = f"{type(workload).__name__}.{method}()" if method else type(workload).__name__
     return f"{workload.cfg.workload}: {name}" if workload.cfg.workload.endswith(".py") else name
+
+
+def is_built_in(workload: Workload) -> bool:
+    return type(workload).__module__.startswith("common.")
 
 
 def generator_of(device: torch.device) -> torch.Generator:

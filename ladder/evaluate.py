@@ -16,8 +16,10 @@ import torch
 import common
 from common.errors import BadInput
 from common.resume import identity
+from common.runtime.folder import RunFolder
 from common.sampling import scoring_passes
 from common.trial import named_scores
+from common.workload import where
 from ladder.table import as_text
 from ladder.trained import Trained, open_trained
 
@@ -46,6 +48,19 @@ def check_same_data(trained: Trained) -> None:
         raise BadInput(
             f"the data ({workload.cfg.data}) is no longer what the run was trained on, so its "
             "held-out split may hold samples that the run has seen. Name a test set with --data."
+        )
+
+
+def check_data_was_read(trained: Trained) -> None:
+    """A workload that makes its own data would be scored on that, whatever --data says."""
+    workload, cfg = trained.workload, trained.workload.cfg
+    assert cfg.reuse is not None
+    had_no_data = not RunFolder(Path(cfg.out)).read_config().get("data")
+    sizes = [cfg.reuse.summary.get(f"{split}_samples") for split in ("train", "val")]
+    if had_no_data and sizes == [workload.train_size, workload.val_size]:
+        raise BadInput(
+            f"{where(workload)} has as many samples as it had without --data, so it seems not to "
+            "read self.cfg.data. Make it do so, or leave --data out."
         )
 
 
@@ -78,6 +93,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
             if args.data:
                 flags = flags_for_other_data(args)
                 trained = open_trained(args.run, data="all", best=args.best, flags=flags)
+                check_data_was_read(trained)
                 scores = score(trained, ["train", "val"])
             else:
                 trained = open_trained(args.run, data="held-out", best=args.best)

@@ -48,7 +48,7 @@ def open_trained(
         raise BadInput(f"{run} is not a run folder of the chapters: it has no config.yaml")
     if best and not config.get("keep_best"):
         raise BadInput(f"{run} has no best weights: it was trained without --keep-best")
-    _go_to_working_folder(config["workload"], summary)
+    _go_to_working_folder(run, config["workload"], summary)
 
     # The run may have been on other hardware than this.
     device = common.read_settings([]).device
@@ -73,11 +73,12 @@ def open_trained(
     return Trained(workload, model, saved, extra_modules)
 
 
-def _go_to_working_folder(workload: str, summary: dict[str, Any]) -> None:
+def _go_to_working_folder(run: Path, workload: str, summary: dict[str, Any]) -> None:
     """The run's relative paths began there: those of its workload file and of its data."""
     started_in = Path(summary.get("working_folder", "."))
-    is_here = workload not in BUILT_IN and Path(workload).is_file()
-    if not is_here and started_in.is_dir():
+    has_moved_here = run.is_relative_to(Path.cwd()) and not run.is_relative_to(started_in)
+    is_there = started_in.is_dir() if workload in BUILT_IN else (started_in / workload).is_file()
+    if is_there and not (has_moved_here and Path(workload).is_file()):
         os.chdir(started_in)
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from faults import at_step
-from helpers import EXACT_LINE, ROOT, WORKLOADS, Job, distance, make_workload, train
+from helpers import EXACT_LINE, ROOT, WORKLOADS, Job, distance, ladder, make_workload, train
 
 STRIPES = ["--workload", ROOT / "examples" / "stripes.py", "--hidden", 4, "--precision", "fp64"]
 STRIPES_JOB = [*STRIPES, "--steps", 36, "--micro-batch-size", 8]
@@ -244,3 +244,32 @@ def test_a_script_copied_alone_points_the_way(tmp_path):
     hidden = "import runpy, sys; sys.modules['common'] = None; runpy.run_path('train.py')"
     output = shell(sys.executable, "-c", hidden, cwd=tmp_path, code=1)
     assert "ladder new" in output and "minimal.py" in output
+
+
+def test_a_workload_may_have_a_librarys_name_and_a_barrier_in_build(tmp_path):
+    methods = """
+    def build(self):
+        import tqdm.auto
+        torch.distributed.barrier()
+        return nn.Linear(3, 1)
+    def metrics(self, totals):
+        return {"precision": 0.5}
+    """
+    file = mine(tmp_path, methods)[1].rename(tmp_path / "tqdm.py")
+    summary = train(4, tmp_path / "run", "--workload", file, ranks=2).summary
+    assert (summary["precision"], summary["scores"]) == ("fp32", {"precision": 0.5})
+
+
+def test_a_bad_held_out_sample_does_not_lose_the_steps_before_it(tmp_path):
+    bad = "POINTS[index if index < 39 or Mine.is_training else 1000]"
+    methods = """
+    def _read(self, dataset, pick):
+        Mine.is_training = pick.seeds is not None
+        return super()._read(dataset, pick)
+    """
+    run = train(2, tmp_path / "run", *mine(tmp_path, methods, "POINTS[index]", bad), code=1)
+    assert "saved at step 5" in run.output
+
+
+def test_evaluating_on_data_that_the_workload_ignores_is_refused(stripes):
+    assert "self.cfg.data" in ladder("evaluate", stripes.out, "--data", "elsewhere", code=2)

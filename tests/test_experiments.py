@@ -5,14 +5,16 @@ import json
 import math
 import os
 import random
+import shutil
 import signal
 import sys
 
 import pytest
 import torch
 
-from faults import at_step
+from faults import at_step, snapshot
 from helpers import (
+    CHAPTERS,
     EXACT_LINE,
     LINE,
     ROOT,
@@ -68,7 +70,7 @@ def test_weight_decay_and_clipping_reach_the_optimizer(name, jobs):
         ("optimizer(self, m): return super().optimizer(m)", ["--weight-decay", 0.1], 0),
         ("learning_rate(self, n, total): return 0.1", ["--warmup", 3], 2),
         ("learning_rate(self, n, total): return 0.1", ["--schedule", "cosine"], 2),
-        ("learning_rate(self, *a): return super().learning_rate(*a) / 2", ["--warmup", 3], 0),
+        ("learning_rate(self, *a): return super().learning_rate(*a) / 2", ["--warmup", 1], 0),
     ],
 )
 def test_a_flag_that_would_be_ignored_is_refused(method, flags, code, tmp_path):
@@ -112,6 +114,20 @@ def test_the_best_weights_and_the_count_survive_a_kill_and_a_stop(patient, tmp_p
     expected = torch.load(tmp_path / "at-that-step" / "model.pt")
     for folder in out / "best", tmp_path / "exported":
         torch.testing.assert_close(torch.load(folder / "model.pt"), expected, atol=1e-9, rtol=0)
+
+
+def test_neither_a_purge_nor_a_second_start_replaces_the_best(patient, tmp_path):
+    best_step = patient.summary["best"]["step"]
+    train(2, tmp_path / "run", *PATIENT, "--stop-after", best_step + 2)
+    shutil.rmtree(tmp_path / "run" / "best" / "checkpoints")
+    run = train(2, tmp_path / "run", *PATIENT)
+    assert "is gone" in run.output and run.summary["best"] == patient.summary["best"]
+
+    text = CHAPTERS[2].read_text().replace("run.check_workload()", "run.log_evaluation(evaluate())")
+    (tmp_path / "again.py").write_text(text)
+    before = snapshot(patient.out)
+    train(tmp_path / "again.py", patient.out, *PATIENT)
+    assert snapshot(patient.out) == before
 
 
 @pytest.mark.parametrize(
@@ -247,7 +263,9 @@ def tiny_bert(tmp_path_factory):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sum(TOPICS.values(), [])]  # noqa: RUF017
     DistilBertTokenizer(vocab={word: n for n, word in enumerate(words)}).save_pretrained(folder)
     torch.manual_seed(0)
-    config = DistilBertConfig(vocab_size=len(words), dim=16, hidden_dim=16, n_layers=1, n_heads=2)
+    config = DistilBertConfig(
+        vocab_size=len(words), dim=16, hidden_dim=16, n_layers=1, n_heads=2, initializer_range=0.3
+    )
     DistilBertModel(config).save_pretrained(folder)
     return folder
 
@@ -256,7 +274,7 @@ def test_the_text_classifier_scores_macro_f1_over_all_ranks(tiny_bert, tmp_path)
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
     write_topics(tmp_path / "train.csv", 200, seed=0)
-    job = [*CLASSIFY, "--model", tiny_bert, "--data", tmp_path / "train.csv", "--lr", 3e-2]
+    job = [*CLASSIFY, "--model", tiny_bert, "--data", tmp_path / "train.csv", "--lr", 1e-2]
     job += ["--precision", "fp64", "--micro-batch-size", 8, "--steps", 30]
     one, two = train(2, tmp_path / "one", *job), train(5, tmp_path / "two", *job, ranks=2)
     assert distance(one, two, ["loss", "val_loss", "macro_f1"]) < 1e-6

@@ -254,3 +254,10 @@ def test_output_that_is_closed_by_head_stops_and_saves(tmp_path):
 def test_the_longest_timeout_works(tmp_path):
     wait = at_step(2, "time.sleep(1.5)")  # so that the watchdog beats
     assert train(5, tmp_path, *LINE, "--timeout", 1e9, ranks=2, before=wait).values("loss")
+
+
+def test_an_older_checkpoint_is_not_exported_as_the_final_model(tmp_path):
+    train(2, tmp_path, *LINE, "--checkpoint-every", 5)
+    for folder in "model", "checkpoints/step-00000012":
+        shutil.rmtree(tmp_path / folder)
+    assert "weights of step 10" in train(2, tmp_path, *LINE, code=2).output

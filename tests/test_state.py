@@ -134,6 +134,7 @@ def test_a_changed_model_is_refused_by_name(tmp_path):
 STRAYS = {
     "ExponentialLR": ("torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)", "stray.step()"),
     "Adam": ("torch.optim.Adam(model.parameters())", "stray.step()"),
+    "SGD": ("torch.optim.SGD(torch.nn.Linear(1, 1).parameters())", "stray.step()"),
     "AveragedModel": (
         "torch.optim.swa_utils.AveragedModel(model)",
         "stray.update_parameters(model)",
@@ -215,3 +216,36 @@ def test_finishing_early_exports_and_stays_finished(call, tmp_path):
     assert (run.summary["status"], run.summary["step"]) == ("finished", 6)
     assert (run.out / "model" / "model.pt").exists()
     assert "finished already" in train(2, run.out, *EXACT_LINE).output
+
+
+def test_a_step_that_breaks_before_its_log_is_not_done_twice(tmp_path):
+    log = "            run.log("
+    script = edited(CHAPTERS[2], tmp_path, log, f"            if step.number == 4: break\n{log}")
+    assert train(script, tmp_path / "run", *EXACT_LINE).summary["step"] == 4
+    whole = train(2, tmp_path / "whole", *EXACT_LINE)
+    assert train(2, tmp_path / "run", *EXACT_LINE).curve("loss")[3:] == whole.curve("loss")[4:]
+
+
+def test_drawing_with_next_gives_the_same_scores(tmp_path):
+    draws = "for batch in (next(step.micro_batches) for _ in range(step.passes))"
+    script = edited(CHAPTERS[2], tmp_path, "for batch in step.micro_batches", draws)
+    drawn = train(script, tmp_path / "drawn", *EXACT_LINE)
+    assert distance(drawn, train(2, tmp_path / "plain", *EXACT_LINE)) == 0
+
+
+COUNTING = """
+class Counting(torch.optim.SGD):
+    def step(self):
+        group = self.param_groups[0]
+        group["steps"] = group.get("steps", 0) + 1
+        group["lr"] /= group["steps"]
+        super().step()
+
+class Line("""
+
+
+def test_what_an_optimizer_keeps_in_its_groups_is_restored(tmp_path):
+    job = with_optimizer(tmp_path, "model.parameters()")
+    edited(job[-1], tmp_path, "return torch.optim.SGD", "return Counting", "class Line(", COUNTING)
+    train(2, tmp_path / "run", *job, "--stop-after", 5)
+    assert distance(train(2, tmp_path / "run", *job), train(2, tmp_path / "whole", *job)) == 0

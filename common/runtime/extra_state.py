@@ -45,8 +45,7 @@ class ExtraState:
         self.weights = [
             w for module in (model, *self.modules.values()) for w in module.parameters()
         ]
-        # A scheduler's own state lacks the rate that it has set, which lives in the optimizer.
-        self.groups = _GroupSettings(optimizer) if optimizer and things else None
+        self.groups = _GroupSettings(optimizer, with_lr=bool(things)) if optimizer else None
         _pickled(_outline(self._state_dicts(self._parts(modules_only=False))))  # fail early
 
     def _parts(self, *, modules_only: bool) -> dict[str, Any]:
@@ -152,16 +151,34 @@ class _LayerStates:
 
 
 class _GroupSettings:
-    def __init__(self, optimizer: Optimizer) -> None:
+    """What has changed in the optimizer's groups. Some optimizers keep their step count there.
+
+    The rate is saved only if a scheduler may have set it: a scheduler's own state lacks it.
+    """
+
+    def __init__(self, optimizer: Optimizer, *, with_lr: bool) -> None:
         self.optimizer = optimizer
+        self.at_first = [dict(group) for group in optimizer.param_groups]
+        self.left_out = NOT_RESTORED if with_lr else NOT_RESTORED | {"lr"}
 
     def state_dict(self) -> list[dict[str, Any]]:
-        groups = self.optimizer.param_groups
-        return [{k: v for k, v in group.items() if k not in NOT_RESTORED} for group in groups]
+        return [
+            {
+                key: value
+                for key, value in group.items()
+                if key not in self.left_out and _has_changed(first.get(key), value)
+            }
+            for first, group in zip(self.at_first, self.optimizer.param_groups)
+        ]
 
     def load_state_dict(self, settings: list[dict[str, Any]]) -> None:
         for group, saved in zip(self.optimizer.param_groups, settings):
             group.update(saved)
+
+
+def _has_changed(first: Any, now: Any) -> bool:
+    is_plain = isinstance(now, int | float | str | tuple | None)
+    return first != now if is_plain else not callable(now)  # a tensor may change in place
 
 
 def _unwrapped(thing: Any) -> Any:

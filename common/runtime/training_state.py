@@ -130,7 +130,7 @@ class TrainingState:
                 tensors[key] = _room_for(about, weights[name])
         self._read(tensors, folder)
 
-        # The optimizer's settings stay as the script has made them, and as this machine needs them.
+        # Settings such as `fused` belong to this machine, so we keep the optimizer's own.
         state_dict: dict[str, Any] = self.optimizer.state_dict() | {"state": {}}
         for key, (number, slot) in slots.items():
             state_dict["state"].setdefault(number, {})[slot] = tensors[key]

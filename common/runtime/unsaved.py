@@ -11,6 +11,7 @@ from common.runtime.nested import map_leaves
 from common.runtime.training_state import TrainingState
 
 KINDS = (Optimizer, LRScheduler, AveragedModel)
+UNKNOWN = -1  # the progress of an optimizer that has no state, and whose weights are not saved
 
 
 def find_unsaved(state: TrainingState) -> list[dict[str, Any]]:
@@ -19,7 +20,8 @@ def find_unsaved(state: TrainingState) -> list[dict[str, Any]]:
         return []
     gc.collect()  # it may only be garbage
     return [
-        {"name": type(thing).__name__, "progress": _progress(thing)} for thing in _unsaved(state)
+        {"name": type(thing).__name__, "progress": _progress(thing, state)}
+        for thing in _unsaved(state)
     ]
 
 
@@ -53,9 +55,11 @@ def _matters(thing: Any, state: TrainingState) -> bool:
     return True
 
 
-def _progress(thing: Any) -> int:
+def _progress(thing: Any, state: TrainingState) -> int:
     if isinstance(thing, LRScheduler):
         return int(getattr(thing, "last_epoch", 0))
     if isinstance(thing, AveragedModel):
         return int(thing.n_averaged)
+    if not any(thing.state.values()) and not state.saves_weights_of(thing):
+        return UNKNOWN
     return int(any(thing.state.values()))

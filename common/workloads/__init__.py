@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import importlib.util
 import inspect
 import signal
 import sys
@@ -58,10 +59,13 @@ def workload_class(name: str) -> type[Workload]:
 @functools.cache
 def _import(path: Path, source: bytes) -> ModuleType:
     """As a real module: it can import its neighbours, and its classes can be pickled."""
-    if str(path.parent) not in sys.path:
-        sys.path.insert(0, str(path.parent))
     name = path.stem.replace(".", "_")
-    module = ModuleType(f"workload_{name}" if name in sys.modules else name)
+    other = None if name in sys.modules else importlib.util.find_spec(name)
+    is_taken = name in sys.modules or (other is not None and other.origin != str(path))
+    # As for a script, neighbours come first. But a file named timm.py must not hide timm.
+    if str(path.parent) not in sys.path:
+        sys.path.insert(len(sys.path) if is_taken else 0, str(path.parent))
+    module = ModuleType(f"workload_{name}" if is_taken else name)
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
     exec(compile(source, path, "exec"), vars(module))
@@ -69,7 +73,7 @@ def _import(path: Path, source: bytes) -> ModuleType:
 
 
 def _check_schedule_flags(workload: Workload) -> None:
-    """A workload with a `learning_rate` of its own may ignore them. Try another value, and see."""
+    """A workload with a `learning_rate` of its own may ignore them. Try two values, and see."""
     if type(workload).learning_rate is Workload.learning_rate:
         return
     cfg = workload.cfg
@@ -84,13 +88,11 @@ def _check_schedule_flags(workload: Workload) -> None:
 
     others = {}
     if cfg.warmup >= 0:
-        others["warmup"] = replace(cfg, warmup=0.5 if cfg.warmup == 0 else 0)
+        others["warmup"] = [replace(cfg, warmup=share) for share in (0, 0.5)]
     if cfg.schedule:
-        others["schedule"] = replace(
-            cfg, schedule="linear" if cfg.schedule == "constant" else "constant"
-        )
-    for name, other in others.items():
-        if rates(other) == rates(cfg):
+        others["schedule"] = [replace(cfg, schedule=name) for name in ("linear", "constant")]
+    for name, (one, another) in others.items():
+        if rates(one) == rates(another):
             raise BadInput(
                 f"--{name} would be ignored: {where(workload, 'learning_rate')} does not use it. "
                 f"Leave the flag out, or read cfg.{name} there."

@@ -82,7 +82,7 @@ class DatasetWorkload(Workload):
             raise BadInput(f"{where(self, 'collate')} must return the batch")
         if len(self.world.devices) > 1 and self.training:
             self._check_can_be_scattered(batch, len(samples))
-        return batch
+        return map_leaves(_pinnable, batch) if self.world.gpu else batch
 
     def _check_can_be_scattered(self, batch: Any, size: int) -> None:
         if any(tensor.shape[:1] != (size,) for tensor in tensors_in(batch)):
@@ -110,6 +110,12 @@ class DatasetWorkload(Workload):
     def seed_generators(self, seed: int, device: torch.device) -> None:
         seed_cpu_generators(seed)
         super().seed_generators(seed, device)
+
+
+def _pinnable(value: Any, _path: str) -> Any:
+    """The elements of an expanded tensor share memory, and such a tensor cannot be pinned."""
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return value.contiguous() if is_dense and 0 in value.stride() else value
 
 
 def seed_cpu_generators(seed: int) -> None:
