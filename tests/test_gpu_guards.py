@@ -7,8 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import common
-from common.performance.stopwatch import Stopwatch
-from common.steps import Feed
 
 from helpers import CHAPTERS, WORKLOADS, Job, distance, make_workload, needs, train
 from suites import slow
@@ -136,7 +134,7 @@ def test_a_data_parallel_replica_gives_the_models_loss(flags, jobs):
     model = workload.build()
     for block in workload.blocks(model):
         common.recompute_activations(block)
-    batch = next(next(Feed(workload, model, range(1, 2), Stopwatch()).steps()).micro_batches)
+    batch = next(workload.load("train", workload.sampler().training(1)))
     with ThreadPoolExecutor(1) as thread:
         loss = thread.submit(workload.loss, replicate(model), batch).result()
     assert loss == workload.loss(model, batch)
