@@ -1,5 +1,6 @@
 """Image data sets as they are downloaded: which folders are splits, tables of labels, CIFAR."""
 
+import itertools
 import os
 import pickle
 import shutil
@@ -11,6 +12,7 @@ from PIL import Image
 
 from common import BadInput
 from common.workloads.images.sources import open_images
+from common.workloads.splitting import SPLITS
 from ladder.data import guess_workload
 
 from helpers import ladder, write_images
@@ -83,6 +85,7 @@ def test_classes_that_resemble_splits_stay_classes(places, tmp_path):
 @pytest.mark.parametrize("unlabelled", ["test", "test/images"])
 def test_a_test_folder_without_labels_is_ignored_with_a_note(unlabelled, tmp_path):
     write_images(tmp_path, {"train/a": 10, "train/b": 10, unlabelled: 6})
+    (tmp_path / "test/sample_submission.csv").write_text("000.png,a\n001.png,a\n")
     output = ladder("data", tmp_path)
     assert "18 images to train on, 2 held out" in output and "test/ is ignored" in output
 
@@ -119,10 +122,13 @@ def test_flat_folders_beside_a_table_are_never_classes(folders, tmp_path):
     assert classes == ["x", "y"] and sum(train + val) == len(rows)
 
 
-def test_a_table_that_agrees_with_the_class_folders_changes_nothing(tmp_path):
+@pytest.mark.parametrize("cell", ["{name}", "{name}{parity}", "{n}{name}", "{split}"])
+def test_a_table_that_leaves_room_for_class_folders_changes_nothing(cell, tmp_path):
     write_images(tmp_path, {"a": 10, "b": 10})
-    rows = [f"{name}/{n:03d}.png,{name.upper()},{n}\n" for name in "ab" for n in range(10)]
-    (tmp_path / "about.csv").write_text("file,label,age\n" + "".join(rows))
+    with (tmp_path / "about.csv").open("w") as table:
+        for name, n in itertools.product("ab", range(10)):
+            label = cell.format(name=name.upper(), n=n, parity=n % 2, split=SPLITS[n % 2])
+            table.write(f"{name}/{n:03d}.png,{label}\n")
     assert found(tmp_path)[0] == ["a", "b"]
 
 

@@ -41,7 +41,7 @@ def list_class_folders(tree: Tree, splits_flag: str, listing: Listing) -> None:
 def _given_splits(tree: Tree, flag: str) -> tuple[str, str]:
     chosen = parse_splits(flag)
     for split, name in chosen.items():
-        if not any(tree.images_below(name)):
+        if not tree.counts[name]:
             raise BadInput(
                 f"--splits {split}={name}: {tree.folder} has no such folder with images in it. "
                 f"It has {some(tree.subfolders('')) or 'no folders'}."
@@ -85,7 +85,11 @@ def _choose_held_out(tree: Tree, train: str, candidates: list[str], listing: Lis
         inner = _unwrap(tree, top, classes)
         names = tree.subfolder_names(inner)
         is_usual = basename(top).lower() in VAL_NAMES
-        if names & classes or (is_usual and len(names) > 1) or label_files.find(tree, inner):
+        if (
+            names & classes
+            or (is_usual and len(names) > 1)
+            or label_files.find(tree, inner, classes)
+        ):
             labelled.append(top)
         else:
             listing.notes.append(f"{top}/ is ignored: it has no labels, by class folder or by list")
@@ -122,7 +126,7 @@ def _refuse_unnamed_splits(tree: Tree, tops: list[str], nested: list[str]) -> No
     if len(nested) < 2 or 2 * len(nested) < len(tops):
         return
     inside = {top: tree.subfolder_names(_unwrap(tree, top, set())) for top in nested}
-    largest = max(nested, key=lambda top: sum(1 for _ in tree.images_below(top)))
+    largest = max(nested, key=lambda top: tree.counts[top])
     classes = inside[largest]
     if len(classes) < 2 or all(role(name) for name in classes):  # CLASS/train beside CLASS/test
         return
@@ -173,9 +177,11 @@ def _add_classes(tree: Tree, folder: str, split: str, listing: Listing) -> None:
 
 
 def _add_held_out(tree: Tree, folder: str, classes: set[str], listing: Listing) -> None:
-    table = None if tree.subfolder_names(folder) & classes else label_files.find(tree, folder)
+    has_classes = tree.subfolder_names(folder) & classes
+    table = None if has_classes else label_files.find(tree, folder, classes)
     if table is None:
         _add_classes(tree, folder, "val", listing)
         return
+    listing.notes.append(f"{table.name} gives the held-out images' classes")
     for row in label_files.read_labels(table, tree.images_below(folder), listing.problems):
         listing.add(row.image, row.label, "val")

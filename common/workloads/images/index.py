@@ -20,7 +20,8 @@ from common.runtime.listing import visible_files
 from common.workloads.images import pictures, tar_shards
 from common.workloads.images.class_folders import list_class_folders
 from common.workloads.images.label_files import list_labelled
-from common.workloads.images.listing import Listing, Tree
+from common.workloads.images.listing import Listing, Names, Tree
+from common.workloads.images.survey import Survey
 from common.workloads.splitting import SPLITS, hold_out
 
 A = TypeVar("A")
@@ -30,8 +31,6 @@ B = TypeVar("B")
 DETAILS = np.dtype([("width", "u4"), ("height", "u4"), ("crc", "u4"), ("plain", "?")])
 ARRAYS = ("names", "labels", "details", "places")
 INDEX_FILES = ["about.json", *(f"{split}-{kind}.npy" for split in SPLITS for kind in ARRAYS)]
-DIM_BITS = 12  # 16-bit data that fits in so few bits would be all but black
-BLANK_LEVELS = 4  # an image that spans fewer of the 256 levels shows nothing
 
 
 def index_folder(path: Path, key: str, labels: Path | None, splits: str) -> Path:
@@ -57,26 +56,19 @@ def in_threads(work: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
                 yield from results
 
 
-def details_of(data: bytes, found: pictures.Inspection) -> tuple[int, int, int, bool]:
-    return *found.size, zlib.crc32(data), found.plain
-
-
 def _index(path: Path, table: Path | None, splits_flag: str, target: Path) -> None:
     folder = path if path.is_dir() else path.parent
     listing, ignored = _list(path, table, splits_flag)
     classes, labels = _number_classes(listing, folder)
-    longest = max((len(os.fsencode(name)) for name in listing.names), default=1)
-    names = np.fromiter(map(os.fsencode, listing.names), f"S{longest}", len(labels))
-    listing.names.clear()
+    names = listing.names.as_array()
+    listing.names = Names()  # frees their first copy
     places = np.frombuffer(listing.places, np.int64).reshape(-1, 3)
 
     def where(row: int) -> str:
         name = os.fsdecode(names[row])
-        return (
-            f"{folder / listing.shards[places[row, 0]]}, {name}"
-            if listing.shards
-            else str(folder / name)
-        )
+        if listing.shards:
+            return f"{folder / listing.shards[places[row, 0]]}, {name}"
+        return str(folder / name)
 
     def check(row: int) -> tuple[Any, pictures.Inspection] | str:
         try:
@@ -88,18 +80,18 @@ def _index(path: Path, table: Path | None, splits_flag: str, target: Path) -> No
             found = pictures.inspect(data)
         except (OSError, pictures.Undecodable) as error:
             return str(error)
-        return details_of(data, found), found
+        return (*found.size, zlib.crc32(data), found.plain), found
 
     # Images stand in order of class, then of name. So a folder, its list of labels and its shards
     # all give the same order, and with it the same run.
     order = np.lexsort((names, labels)) if listing.shards else np.argsort(labels, kind="stable")
     rows = _split(order, labels, listing)
-    for label in sorted(set(labels[rows["val"]].tolist()) - set(labels[rows["train"]].tolist())):
+    for label in np.setdiff1d(labels[rows["val"]], labels[rows["train"]]):
         listing.problems.add(
             f"class {classes[label]!r}", "is held out, but has no image to train on"
         )
 
-    content, survey = hashlib.sha256(), _Survey(len(labels))
+    content, survey = hashlib.sha256(), Survey(len(labels))
     details = np.zeros(len(labels), DETAILS)
     for split in SPLITS:
         for row, result in zip(rows[split], in_threads(check, rows[split])):
@@ -177,58 +169,3 @@ def _split(order: np.ndarray, labels: np.ndarray, listing: Listing) -> dict[str,
         # A class's only image is not held out.
         held_out &= np.isin(labels[order], labels[order[~held_out]])
     return {"train": order[~held_out], "val": order[held_out]}
-
-
-class _Survey:
-    """What is worth telling about the images as a whole."""
-
-    def __init__(self, count: int) -> None:
-        self.digests = np.zeros(count, "S8")
-        self.low, self.high = np.zeros((2, count), np.int32)
-        self.sixteen_bits = np.zeros(count, np.bool_)
-        self.flattened = 0
-
-    def add(self, row: int, found: pictures.Inspection) -> None:
-        self.digests[row] = found.digest[:8]
-        self.low[row], self.high[row] = found.low, found.high
-        self.sixteen_bits[row] = found.sixteen_bits
-        self.flattened += found.flattened
-
-    def grey_bits(self) -> int:
-        """One scale serves all images, so that their brightness can still be compared."""
-        used = int(self.high[self.sixteen_bits].max(initial=0)).bit_length()
-        return used if 0 < used <= DIM_BITS else 16
-
-    def corrections(self) -> list[str]:
-        found = []
-        if self.flattened:
-            found.append(f"{self.flattened} transparent image(s) are now laid on white.")
-        if (bits := self.grey_bits()) < 16:
-            found.append(f"16-bit images are now scaled by the {bits} bits that they use.")
-        if (self.low < 0).any() or (self.high >= 2**16).any():
-            found.append("Pixels below 0 or above 65535 are now clipped.")
-        return found
-
-    def warnings(self, rows: dict[str, np.ndarray], where: Callable[[int], str]) -> list[str]:
-        found = []
-        copies = rows["val"][np.isin(self.digests[rows["val"]], self.digests[rows["train"]])]
-        if len(copies):
-            found.append(
-                f"{len(copies)} of {len(rows['val'])} held-out images are copies of training "
-                f"images, so the held-out score will be too good. One is {where(copies[0])}"
-            )
-        step = np.where(self.sixteen_bits, 2 ** self.grey_bits() / 256, 1).astype(np.float32)
-        blank = np.flatnonzero(self.high - self.low < BLANK_LEVELS * step)
-        if len(blank):
-            found.append(
-                f"{len(blank)} image(s) are blank as they are read. A white shape on a transparent "
-                "ground does that, and so do 16 bits of which a small range is used: save such "
-                f"images opaque, in 8 bits. One is {where(blank[0])}"
-            )
-        clipped = np.flatnonzero((self.low < 0) | (self.high >= 2**16))
-        if len(clipped):
-            found.append(
-                f"{len(clipped)} image(s) have pixels below 0 or above 65535, which are clipped. "
-                f"One is {where(clipped[0])}"
-            )
-        return found

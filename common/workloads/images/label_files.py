@@ -44,10 +44,11 @@ def list_labelled(tree: Tree, table: Path, splits_flag: str, listing: Listing) -
         listing.notes.append(f"{unlisted} image(s) are ignored: {table.name} does not list them")
 
 
-def find(tree: Tree, folder: str) -> Path | None:
+def find(tree: Tree, folder: str, classes: set[str]) -> Path | None:
     """The table within a folder that labels its images, as Tiny ImageNet's val/ has."""
     for table in tree.files_in(folder, (*TABLES, ".txt")):
-        if _rows_if_any(table, tree.images_below(folder)):
+        labels = {row.label for row in _rows_if_any(table, tree.images_below(folder))}
+        if len(labels & classes) > 1:  # a contest's sample submission gives all the same class
             return table
     return None
 
@@ -56,36 +57,34 @@ def contradicting(tree: Tree, folder: str) -> bool:
     """Is there a table beside these folders by which they are not the classes?"""
     depth = folder.count("/") + 1 if folder else 0
     for table in tree.files_in(folder, TABLES):
-        rows = _rows_if_any(table, tree.images_below(folder), named_class=True)
+        rows = _rows_if_any(table, tree.images_below(folder))
+        labels = {row.label for row in rows}
+        if 2 * len(labels) > len(rows) or all(map(role, labels)):
+            continue  # these are captions, measurements or splits, and no classes
         pairs = {(row.image.split("/")[depth], row.label) for row in rows}
-        # A class may well span folders. A folder that mixes classes with another is no class.
+        # A folder that holds several classes is no class, unless they are its own subclasses.
         mixed = len(pairs) > len({top for top, _ in pairs})
-        nested = len(pairs) == len({label for _, label in pairs})  # finer classes within folders
+        nested = len(pairs) == len(labels)
         listed_in_one = len({top for top, _ in pairs}) == 1
         if mixed and (listed_in_one or not nested):
             return True
     return False
 
 
-def _rows_if_any(table: Path, images: Iterable[str], *, named_class: bool = False) -> list[Row]:
+def _rows_if_any(table: Path, images: Iterable[str]) -> list[Row]:
     try:
-        return read_labels(table, images, Problems(), named_class=named_class)
+        return read_labels(table, images, Problems())
     except BadInput:
         return []  # it is some other table
 
 
-def read_labels(
-    table: Path, images: Iterable[str], problems: Problems, *, named_class: bool = False
-) -> list[Row]:
-    """A row for each of the images that the table lists, in the images' order.
-
-    With `named_class`, a column under an unknown header is never taken for the class.
-    """
+def read_labels(table: Path, images: Iterable[str], problems: Problems) -> list[Row]:
+    """A row for each of the images that the table lists, in the images' order."""
     finder = _Finder(images, role(table.stem))
     lines = _read_table(table)
     file_column = _file_column(table, lines, finder)
     header = _take_header(lines, file_column, finder)
-    class_column = _class_column(table, header, file_column, named_class)
+    class_column = _class_column(table, header, file_column)
     split_column = _column_called(header, SPLIT_HEADERS)
 
     rows: dict[str, Row] = {}
@@ -195,7 +194,7 @@ def _take_header(lines: list[Line], file_column: int, finder: _Finder) -> list[s
     return first
 
 
-def _class_column(table: Path, header: list[str], file_column: int, named_only: bool) -> int:
+def _class_column(table: Path, header: list[str], file_column: int) -> int:
     if not header:
         return 1 if file_column == 0 else 0
     named = _column_called(header, CLASS_HEADERS)
@@ -203,7 +202,7 @@ def _class_column(table: Path, header: list[str], file_column: int, named_only: 
         return named
     taken = (file_column, _column_called(header, SPLIT_HEADERS))
     others = [column for column, name in enumerate(header) if name and column not in taken]
-    if len(others) != 1 or named_only:
+    if len(others) != 1:
         raise BadInput(
             f"which column of {table} is the class? It has {some(header, 12)}. Call that one label."
         )

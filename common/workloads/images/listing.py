@@ -1,11 +1,14 @@
 """What a layout finds: each image's name, class and split, before any image is read."""
 
+import os
 import re
 from array import array
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
+
+import numpy as np
 
 from common.errors import BadInput, Problems
 from common.runtime.listing import visible_files
@@ -19,11 +22,34 @@ ROLES = {
 }
 
 
+class Names:
+    """A list of file names in one buffer, which takes a quarter of the memory of a list."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+        self._count = self._longest = 0
+
+    def append(self, name: str) -> None:
+        encoded = os.fsencode(name)
+        self._buffer += encoded + b"\0"
+        self._count += 1
+        self._longest = max(self._longest, len(encoded))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[str]:
+        return (os.fsdecode(match[0]) for match in re.finditer(b"[^\0]+", self._buffer))
+
+    def as_array(self) -> np.ndarray:
+        return np.fromiter(map(os.fsencode, self), f"S{self._longest or 1}", self._count)
+
+
 class Listing:
     """It is kept in columns, because there may be millions of images."""
 
     def __init__(self) -> None:
-        self.names: list[str] = []  # within the folder, or within a shard
+        self.names = Names()  # within the folder, or within a shard
         self.labels = array("q")  # numbers in `classes`
         self.held_out = array("b")
         self.classes: dict[str, int] = {}
@@ -44,7 +70,7 @@ class Tree:
 
     def __init__(self, folder: Path, problems: Problems) -> None:
         self.folder = folder
-        self.images: list[str] = []
+        self.images = Names()
         self.others: list[str] = []
         self.clutter: list[Path] = []
         for path in visible_files(folder, self.clutter):
@@ -58,8 +84,10 @@ class Tree:
             else:
                 self.others.append(name)
         self._children: dict[str, set[str]] = defaultdict(set)
-        for below in {parent(name) for name in self.images}:
+        self.counts: Counter[str] = Counter()  # of the images below each folder
+        for below, count in Counter(map(parent, self.images)).items():
             while below:
+                self.counts[below] += count
                 self._children[parent(below)].add(below)
                 below = parent(below)
 
