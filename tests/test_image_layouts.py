@@ -61,6 +61,21 @@ def test_unnamed_splits_are_refused_with_a_flag_that_works(names, tmp_path):
     assert found(tmp_path, splits="none")[0] == sorted(names)
 
 
+@pytest.mark.parametrize(
+    ("splits", "stray", "flag"),
+    [
+        (["training_set"], "single_prediction", "train=training_set"),
+        (["seg_train/seg_train"], "seg_pred/seg_pred", "train=seg_train"),
+        (["data/train", "data/val"], "docs", "train=data/train,val=data/val"),
+    ],
+)
+def test_a_split_beside_stray_pictures_is_no_class(splits, stray, flag, tmp_path):
+    write_images(lay_out(tmp_path, dict.fromkeys(splits, 5)), {stray: 1})
+    with pytest.raises(BadInput, match=f"add --splits {flag}\\."):
+        found(tmp_path)
+    assert found(tmp_path, splits=flag)[0] == ["a", "b"]
+
+
 @pytest.mark.parametrize("flag", ["train=x", "val=setA", "setA,setB", "train=setA,val=setA"])
 def test_a_wrong_splits_flag_is_refused(flag, tmp_path):
     with pytest.raises(BadInput, match="--splits"):
@@ -165,6 +180,23 @@ def test_a_table_may_give_the_splits(tmp_path):
     (tmp_path / "labels.csv").write_text("file,split,kind\n" + "".join(rows))
     assert found(folder, tmp_path / "labels.csv") == (["x", "y"], [2, 2], [1, 1])
     assert found(folder, tmp_path / "labels.csv", "train=t*,val=valid")[1] == [3, 3]
+
+
+def test_a_table_with_unknown_splits_is_refused(tmp_path):
+    folder = write_images(tmp_path / "data", {"flat": 8})
+    rows = [f"{n:03d}.png,{n // 6},{'xy'[n % 2]}\n" for n in range(8)]
+    (tmp_path / "labels.csv").write_text("file,partition,label\n" + "".join(rows))
+    with pytest.raises(BadInput, match="--splits train=0,val=1"):
+        found(folder, tmp_path / "labels.csv")
+    assert found(folder, tmp_path / "labels.csv", "train=0,val=1")[1:] == ([3, 3], [1, 1])
+
+
+def test_a_table_of_class_folders_gives_the_folders_own_data(tmp_path):
+    folder = write_images(tmp_path / "data", {"car": 7, "train": 7, "train_station": 7})
+    rows = [f"{path},{path.parent.name}\n" for path in folder.glob("*/*")]
+    (tmp_path / "labels.csv").write_text("".join(rows))
+    listed = open_images(str(folder), str(tmp_path / "labels.csv"))
+    assert listed.fingerprint == open_images(str(folder)).fingerprint
 
 
 def test_every_bad_row_of_a_table_is_named(tmp_path):

@@ -85,6 +85,7 @@ def test_given_settings_win_over_those_of_the_weights(pictures):
     [
         ("shufflenet_v2_x0_5", "fc."),
         slow("resnet18", "fc."),
+        slow("regnet_y_400mf", "fc."),
         slow("googlenet", "fc."),
         slow("mnasnet0_5", "classifier."),
         slow("vit_b_32", "heads."),

@@ -1,6 +1,7 @@
 import json
 import pickle
 import shutil
+import signal
 import tarfile
 import threading
 from hashlib import md5
@@ -12,6 +13,7 @@ from PIL import Image, ImageOps
 
 from common import BadInput, Pick
 from common.errors import Failure
+from common.runtime import signals
 from common.workloads.images.augment import random_box
 
 from helpers import distance, ladder, make_workload, needs, train, write_images
@@ -165,6 +167,16 @@ def test_crop_gives_what_torchvision_would(loader, photos):
         assert errors[::4].max() < 0.01  # the lossless files
 
 
+def test_a_crop_of_a_jpeg_that_is_decoded_smaller_stays_inside_it(tmp_path):
+    write_images(tmp_path, {"train/a": 0, "train/b": 8, "val/a": 1})
+    Image.new("RGB", (201, 400), "white").save(tmp_path / "train/a/tall.jpg")
+    boxes = {seed: random_box(seed, 201, 400) for seed in range(3000)}
+    seeds = np.array([seed for seed, box in boxes.items() if box.top + box.height == 400][:8])
+    picks = [Pick(np.zeros_like(seeds), seeds)]
+    pixels, _ = load(tmp_path, "torch", "train", picks, "--augment", "crop", "--image-size", 8)
+    assert pixels.min() > 250
+
+
 @pytest.mark.parametrize("encoded", [True, False])
 def test_dalis_gpu_graph_for_crops_can_be_defined(encoded):
     needs("nvidia.dali")
@@ -236,6 +248,14 @@ def test_the_end_of_a_run_says_that_images_changed(reference, tmp_path):
     run = train(2, tmp_path / "run", *job, before=OVERWRITE.format(data))
     assert "changed while the run went on" in run.output and run.summary["data_changed"]
     assert "data_changed" not in reference("images").summary
+
+
+def test_a_run_that_is_told_to_stop_does_not_look_at_every_file(pictures, tmp_path, monkeypatch):
+    workload = make_workload("--data", pictures)
+    monkeypatch.setattr(signals, "received", lambda: signal.SIGUSR1)
+    monkeypatch.setattr(workload.source, "has_changed", lambda: pytest.fail("it looked"))
+    workload.at_end(tmp_path)
+    assert (tmp_path / "augmented.png").is_file()
 
 
 def test_a_run_prints_its_classes_and_counts(reference):

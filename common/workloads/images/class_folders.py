@@ -9,12 +9,14 @@ from common.workloads.images.listing import (
     Listing,
     Tree,
     basename,
+    parent,
     parse_splits,
     role,
     some,
 )
 from common.workloads.splitting import VAL_NAMES
 
+FEW_FOLDERS = 5  # among more, a name such as freight_train is a class's
 ARE_CLASSES = "If these folders are the classes, add --splits none."
 
 
@@ -71,6 +73,11 @@ def _find_splits(tree: Tree, base: str, listing: Listing) -> tuple[str, str]:
     if len(tops) == 1 and nested:  # an archive's own top folder
         return _find_splits(tree, tops[0], listing)
     _refuse_unnamed_splits(tree, tops, nested)
+    _refuse_training_folder_among_classes(tree, tops)
+    if nested and all(role(name) for top in nested for name in tree.subfolder_names(top)):
+        listing.notes.append(
+            "splits within a class folder are not kept apart: --labels can do that"
+        )
     if named_as_splits or len(tops) == 0 or label_files.contradicting(tree, base):
         raise _needs_labels(tree, tops, base)
     if len(tops) == 1 and tree.files_in(base, label_files.TABLES):
@@ -138,6 +145,21 @@ def _refuse_unnamed_splits(tree: Tree, tops: list[str], nested: list[str]) -> No
             f"({some(sorted(classes))}), so they look like splits, but their names do not say "
             f"which is which. Choose, as in {_flag(largest, other)}. {ARE_CLASSES}"
         )
+
+
+def _refuse_training_folder_among_classes(tree: Tree, tops: list[str]) -> None:
+    """Such as training_set/CLASS beside to_predict/, or data/train/CLASS beside docs/."""
+    if len(tops) > FEW_FOLDERS:
+        return
+    for base in dict.fromkeys([*map(parent, tops), *tops]):
+        inside = tree.subfolders(base)
+        for train in (folder for folder in inside if role(basename(folder)) == "train"):
+            if len(tree.subfolders(_unwrap(tree, train, set()))) > 1:
+                held = [folder for folder in inside if role(basename(folder)) in ("val", "test")]
+                raise BadInput(
+                    f"{tree.folder} has {some(tops)}, and {train}/ looks like a split with classes "
+                    f"of its own. To train on it, add {_flag(train, *held[:1])}. {ARE_CLASSES}"
+                )
 
 
 def _needs_labels(tree: Tree, folders: list[str], base: str = "") -> BadInput:

@@ -112,6 +112,7 @@ def _index(path: Path, table: Path | None, splits_flag: str, target: Path) -> No
         "ignored": ignored,
         "shards": listing.shards,
         "grey_bits": survey.grey_bits(),
+        "flattened": survey.flattened,
         "notes": listing.notes,
         "warnings": survey.warnings(rows, where),
         "corrections": listing.corrections + survey.corrections(),

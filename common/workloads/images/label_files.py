@@ -12,7 +12,15 @@ from typing import NamedTuple
 from common.errors import BadInput, Problems
 from common.runtime.text_file import read_lines
 from common.workloads.images import pictures
-from common.workloads.images.listing import Listing, Tree, assign_splits, basename, role, some
+from common.workloads.images.listing import (
+    NO_SPLITS,
+    Listing,
+    Tree,
+    assign_splits,
+    basename,
+    role,
+    some,
+)
 
 TABLES = (".csv", ".tsv")
 # Where a table has more than two columns, the first of these headers that it has is taken.
@@ -36,6 +44,18 @@ def list_labelled(tree: Tree, table: Path, splits_flag: str, listing: Listing) -
     rows = read_labels(table, tree.images, listing.problems)
     # Without a column for the split, the name of an image's top folder may tell it.
     groups = [row.split or row.image.rpartition("/")[0].partition("/")[0] for row in rows]
+    roles = {group: role(group) for group in groups}
+    has_column = any(row.split for row in rows)
+    if has_column and not splits_flag and len(roles) > 1 and not any(roles.values()):
+        first, second, *_ = sorted(roles)
+        raise BadInput(
+            f"{table} has the splits {some(sorted(roles))}, whose names do not say which is which. "
+            f"Choose, as in --splits train={first},val={second}, or ignore them: --splits none."
+        )
+    named = [found for found in roles.values() if found]
+    are_splits = "train" in named and len(set(named)) > 1 and 2 * len(named) >= len(roles)
+    if not (has_column or splits_flag or are_splits):
+        splits_flag = NO_SPLITS  # they may be class folders, with a train_station among them
     splits = assign_splits(sorted(set(groups)), splits_flag, listing.notes) if rows else {}
     for row, group in zip(rows, groups):
         if group in splits:

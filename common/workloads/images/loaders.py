@@ -80,8 +80,9 @@ def torch_loader(source: ImageSource, cfg: Settings, world: World) -> Loader:
         # A large JPEG is decoded smaller, as long as the box keeps `size` pixels a side.
         at_least = math.ceil(min(width, height) * size / min(box.width, box.height))
         image = source.image(split, index, files, at_least)
-        edges = np.array([box.left, box.top, box.left + box.width, box.top + box.height])
-        image = image.crop(tuple(edges * image.width / width))
+        across, down = image.width / width, image.height / height
+        right, bottom = box.left + box.width, box.top + box.height
+        image = image.crop((box.left * across, box.top * down, right * across, bottom * down))
         image = image.resize((size, size), Image.Resampling.BILINEAR)
         return np.asarray(ImageOps.mirror(image) if box.mirror else image)
 

@@ -38,6 +38,7 @@ class ImageSource:
         self.fingerprint: str = about.get("fingerprint", "")
         self.shards: list[str] = about.get("shards", [])
         self.grey_bits: int = about.get("grey_bits", 16)
+        self.flattened: int = about.get("flattened", 0)
         self.ignored: int = about.get("ignored", 0)
         self.notes: list[str] = about.get("notes", [])
         self.warnings: list[str] = about.get("warnings", [])

@@ -50,8 +50,7 @@ class Weights(ABC):
     def _download(self, folder: Path) -> None: ...
 
     def tuning_rate(self) -> float:
-        with torch.device("meta"):
-            model = self.untrained(2, self.image_size)
+        model = self.untrained(2, self.image_size)  # not on `meta`, where a RegNet cannot be built
         return LR_WITH_BATCHNORM if has_batchnorm(model) else LR
 
     def folder(self) -> Path:

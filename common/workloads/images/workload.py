@@ -1,6 +1,7 @@
 """The `images` workload: classify pictures."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, SupportsFloat
@@ -12,7 +13,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.data import TensorDataset
 
-from common.errors import BadInput
+from common.errors import BadInput, Failure
+from common.runtime import signals
 from common.runtime.console import say
 from common.sampling import Pick
 from common.settings import Settings
@@ -96,6 +98,11 @@ class Images(Workload):
             source.renumber(reuse.summary["classes"])
         if reuse.data == "all":
             source.hold_out_everything()
+        if source.flattened and "augment" not in reuse.summary.get("identity", {}):
+            source.warnings.append(
+                "the run began under an earlier torch-ladder, which dropped transparency. "
+                f"{source.flattened} image(s) are now laid on white, so the scores may differ"
+            )
         source.grey_bits = reuse.summary.get("grey_bits", 16)
         return source
 
@@ -221,15 +228,17 @@ class Images(Workload):
         if not self._prepared:
             return
         self._confusion.write(folder, self.source.classes)
-        self._data_changed = self.source.has_changed()
+        # Looking at every file can take minutes, which a job that was told to stop does not have.
+        # Its resume compares the data's fingerprint anyway.
+        self._data_changed = not signals.received() and self.source.has_changed()
         if self._data_changed:
             say(
                 f"Warning: files in {self.source.name} changed while the run went on, so it may "
                 "have trained on other images than its fingerprint says."
             )
-            return
         picks = review.sample_picks(self.train_size, self.cfg.micro_batch_size)
-        review.write_samples(folder, self.loader("train", picks), self.source.classes)
+        with suppress(Failure):  # an image that is gone must not fail a run that has ended
+            review.write_samples(folder, self.loader("train", picks), self.source.classes)
 
 
 def image_datasets(data: str) -> tuple[TensorDataset, TensorDataset, list[str]]:
