@@ -8,7 +8,7 @@ venv=${1:-.venv} python=${2:-} torch=${3:-} extras=${4:-} wheels=${5:-}
 refuse() { echo "error: $*" >&2; exit 2; }
 version() { "$1" -c 'import sys; print("%d.%d" % sys.version_info[:2])'; }
 
-[[ $torch =~ ^(|existing|cpu|auto|cu[0-9]+|rocm[0-9.]+)$ ]] ||
+[[ $torch =~ ^(|existing|cpu|xpu|auto|cu[0-9]+|rocm[0-9.]+)$ ]] ||
     refuse "TORCH=$torch must be existing, cpu, or a build such as cu126 or rocm7.1"
 [[ -z $wheels || $wheels =~ ^(site|no)$ || -d $wheels ]] || refuse "WHEELS=$wheels must be a folder, site or no"
 for extra in ${extras//,/ }; do
