@@ -65,7 +65,4 @@ bench:
 # Installs nothing, so that it works offline.
 gpu-check: RUN = $(FOUND)
 gpu-check:
-	@$(RUN) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'make gpu-check needs a GPU, and torch sees none')"
-	$(PYTEST) tests/test_gpu.py $$($(RUN) -c "import xdist; print('-n 6')" 2>/dev/null)
-	LADDER_DEVICE=cuda $(RUN) -m ladder tour
-	LADDER_DEVICE=cuda PYTHONPATH=. $(RUN) -m benchmarks.on_gpu
+	PYTHONPATH=. $(RUN) -m benchmarks.gpu_check $(STAGE)

@@ -93,10 +93,14 @@ existing)
     echo "Keeping $(paste -sd ' ' "$venv/keep.txt")"
     ;;
 *) # uv knows where PyTorch keeps each build
-    echo "Installing torch's $torch build"
-    logged "${install[@]}" uv
-    grep '^torch' "$requirements" | logged "$venv/bin/python" -m uv pip install --no-cache \
-        --torch-backend "$torch" --reinstall --python "$venv/bin/python" -r -
+    build=$(echo "$torch" && grep '^torch' "$requirements")
+    if [[ ! -f $venv/torch-build || $(<"$venv/torch-build") != "$build" ]]; then
+        echo "Installing torch's $torch build"
+        logged "${install[@]}" uv
+        grep '^torch' "$requirements" | logged "$venv/bin/python" -m uv pip install --no-cache \
+            --torch-backend "$torch" --reinstall --python "$venv/bin/python" -r -
+        echo "$build" >"$venv/torch-build"
+    fi
     ;;
 esac
 

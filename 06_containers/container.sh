@@ -32,7 +32,7 @@ for word in "$@"; do
     [[ $word != --*=* ]] || flag=${word%%=*} word=${word#*=}
     case $flag in
     --out) mkdir -p -- "$word" && mount_folder "$word" ;;
-    --data | --model | --config | --workload)
+    --data | --model | --config | --workload | --labels | --init-from)
         if [[ -f $word ]]; then mount_folder "$(dirname -- "$word")"; else mount_folder "$word"; fi ;;
     esac
     flag=$word

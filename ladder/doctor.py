@@ -123,18 +123,25 @@ def report(line: str, team: Team) -> bool:
 
 
 def examine(cfg: common.Settings, nccl_log: Path) -> bool:
-    results = []
+    started, can_meet = True, True
     try:
         world = common.find_world(cfg, distributed=True)
-    except Failure as failure:  # the other checks can do without a GPU
-        results.append(report(f"FAIL  {'start':<11}{socket.gethostname()}: {failure}", Team()))
-        cfg.device = "cpu"
-        world = common.find_world(cfg, distributed=True)
+    except Failure as failure:
+        report(f"FAIL  {'start':<11}{socket.gethostname()}: {failure}", Team())
+        started = False
+        cfg.device = "cpu"  # the other checks can do without a GPU
+        try:
+            world = common.find_world(cfg, distributed=True)
+        except Failure:  # the cause was not the GPU
+            world, can_meet = common.World(), False
+    results = [started]
 
-    # Printed before the ranks meet, since with a bad name they may never do so.
-    results.append(report(outcome("names", network.check_names), Team()))
-    network.log_nccl_to(nccl_log)
-    meeting = outcome("ranks", partial(network.meet, world, min(cfg.timeout, 120)))
+    meeting = ""
+    if can_meet:
+        # Printed before the ranks meet, since with a bad name they may never do so.
+        results.append(report(outcome("names", network.check_names), Team()))
+        network.log_nccl_to(nccl_log)
+        meeting = outcome("ranks", partial(network.meet, world, min(cfg.timeout, 120)))
     team = Team()
     results.append(report(meeting, team))
 
@@ -150,12 +157,14 @@ def examine(cfg: common.Settings, nccl_log: Path) -> bool:
     passes("output", partial(check_output, cfg, team))
     if not dist.is_initialized():
         return False
-    # Last, because an all-reduce that hangs ends the process.
-    if gpus_work and passes("all-reduce", partial(network.check_all_reduce, world, nccl_log)):
+    # Last, because an all-reduce that hangs ends the process. It would hang if only some ranks
+    # had a GPU.
+    ready = all(team.all_gather(started)) and gpus_work
+    if ready and passes("all-reduce", partial(network.check_all_reduce, world, nccl_log)):
         passes("transport", partial(network.check_transport, world, nccl_log))
     team.all_gather(None)
     dist.destroy_process_group()
-    return all(results)
+    return ready and all(results)
 
 
 def draft_profile() -> None:

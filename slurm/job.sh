@@ -50,6 +50,8 @@ export SLURM_NTASKS=${SLURM_NTASKS:-$((SLURM_JOB_NUM_NODES * ${SLURM_NTASKS_PER_
 # knows, "gpu" has torchrun count them.
 LADDER_JOB_GPUS=${submitted_gpus:-${SLURM_GPUS_PER_NODE:-${SLURM_GPUS_ON_NODE:-gpu}}}
 export LADDER_JOB_GPUS=${LADDER_JOB_GPUS##*:}
+# For job files that read Slurm's variable. It is not exported, or srun would ask for GPUs by it.
+[[ -z ${submitted_gpus:-} ]] || SLURM_GPUS_PER_NODE=${SLURM_GPUS_PER_NODE:-$submitted_gpus}
 
 # Ranks meet on the first node, where this script runs, at a port that nothing is using.
 [[ -z ${LADDER_HOST_SUFFIX:-} ]] || MASTER_ADDR=${MASTER_ADDR:-$SLURMD_NODENAME$LADDER_HOST_SUFFIX}
@@ -86,7 +88,11 @@ resumable() {
     # srun reports the tasks that it killed, and not the one that failed.
     [[ $code == 0 || ! -s $LADDER_JOB_DIR/failed ]] || code=$(<"$LADDER_JOB_DIR/failed")
     [[ ! -f $LADDER_JOB_DIR/unfinished ]] || unfinished=$(<"$LADDER_JOB_DIR/unfinished")
-    rm -rf "$LADDER_JOB_DIR"
+    if [[ -z $unfinished ]]; then
+        rm -rf "$LADDER_JOB_DIR"
+    else # it may hold an unpacked image, and the time limit is near
+        timeout 20 rm -rf "$LADDER_JOB_DIR" || echo "There is no time to remove $LADDER_JOB_DIR: please do."
+    fi
     unset LADDER_JOB_DIR
     trap - TERM
     [[ $code == 0 ]] || exit "$code"

@@ -240,6 +240,13 @@ def test_apptainer_is_given_the_nodes_kind_of_gpu(device, option, cluster, tmp_p
     assert ("APPTAINERENV_TRITON_LIBCUDA_PATH=/.singularity.d/libs" in said) == (option == "--nv")
 
 
+@pytest.mark.parametrize("flag", ["--labels", "--init-from"])
+def test_a_path_that_a_flag_names_is_mounted(flag, tmp_path):
+    (tmp_path / "far").mkdir()
+    command = f"source 06_containers/container.sh {flag} {tmp_path}/far; echo $LADDER_BINDS"
+    assert f"{tmp_path}/far:{tmp_path}/far" in as_a_task(tmp_path, command)
+
+
 def test_enroot_does_not_unpack_into_memory(tmp_path):
     if not Path("/dev/shm").is_dir():
         missing("/dev/shm")
@@ -258,7 +265,7 @@ def test_an_image_is_extended_with_the_books_version_floors():
         "optional-dependencies"
     ]
     install = re.search(r'"\$pins" (.*)', (ROOT / "06_containers/extend.sh").read_text())[1]
-    assert shlex.split(install) == wanted["llm"]
+    assert shlex.split(install) == wanted["llm"] + wanted["timm"]
 
 
 @on_cluster
@@ -304,9 +311,13 @@ def test_the_dockerfile_keeps_a_vendors_torch(rootfs, tmp_path):
     podman = [program("podman"), "--root", tmp_path / "store", "--storage-driver", "vfs"]
     base = tmp_path / "base"
     shell("cp", "-a", rootfs, base)
-    label = next(base.glob("usr/local/lib/python3*/dist-packages")) / "torch-2.6.0a0+nv.dist-info"
-    label.mkdir()
-    (label / "METADATA").write_text("Metadata-Version: 2.1\nName: torch\nVersion: 2.6.0a0+nv\n")
+    packages = next(base.glob("usr/local/lib/python3*/dist-packages"))
+    for name, version in ("torch", "2.6.0a0+nv"), ("torchvision", "0.21.0a0"):
+        label = packages / f"{name}-{version}.dist-info"
+        label.mkdir()
+        (label / "METADATA").write_text(
+            f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+        )
     shutil.copy("/etc/ssl/certs/ca-certificates.crt", base / "etc/host-certificates")
     (base / "etc/pip.conf").write_text(
         "[global]\ncert=/etc/host-certificates\nbreak-system-packages=true\n"
@@ -323,7 +334,7 @@ def test_the_dockerfile_keeps_a_vendors_torch(rootfs, tmp_path):
     output = shell(*podman, "build", *options, ROOT / "06_containers")
     installed = re.search("Successfully installed (.*)", output)[1].split()
     assert {"transformers", "datasets", "peft"} <= {name.rsplit("-", 1)[0] for name in installed}
-    assert not [name for name in installed if name.startswith(("torch-", "nvidia"))]
+    assert not [name for name in installed if name.startswith(("torch", "nvidia"))]
     shutil.rmtree(tmp_path)
 
 

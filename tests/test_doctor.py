@@ -96,3 +96,25 @@ def test_one_gpu_per_task_is_accepted_with_a_warning(monkeypatch, capsys):
     monkeypatch.setenv("RANK", "0")
     assert gpu_index(Launch("srun", 0, 2, 0, 2), visible=1) == 0
     assert "peer access" in capsys.readouterr().out
+
+
+ONE_RANK_HAS_NO_GPU = """
+import os, common, common.world
+def use_cuda(choice):
+    if choice != "cpu" and os.environ["RANK"] == "1":
+        raise common.BadInput("a stand-in for a rank without a GPU")
+    return False
+common.world._use_cuda = use_cuda
+"""
+
+
+def test_no_all_reduce_is_tried_if_one_rank_lacks_its_gpu(pictures):
+    words = [ROOT / "ladder/__main__.py", "doctor", "--data", pictures, "--device", "auto"]
+    job = Job(*words, ranks=2, before=ONE_RANK_HAS_NO_GPU).wait()
+    assert job.codes == [1, 1] and "FAIL  start" in job.output, job.output
+    assert "ok    output" in job.output and "all-reduce" not in job.output
+
+
+def test_a_wrong_interface_does_not_skip_the_other_checks(pictures):
+    said = ladder("doctor", "--data", pictures, env={"GLOO_SOCKET_IFNAME": "absent0"}, code=1)
+    assert "absent0" in said and "ok    data" in said

@@ -1,5 +1,6 @@
 """`make setup`, with real venvs, on a copy of the project that requires nothing."""
 
+import re
 import shutil
 import sys
 import sysconfig
@@ -90,3 +91,18 @@ def test_an_existing_torch_is_built_on_and_never_replaced(project, tmp_path):
 def test_a_misspelt_choice_is_refused_before_anything_is_made(choice, project):
     assert choice.partition("=")[2] in make(project, "setup", choice, code=2)
     assert not (project / ".venv").exists()
+
+
+def test_a_build_of_torch_is_fetched_once(project):
+    """The venv's Python is a stand-in that notes its calls."""
+    programs = project / ".venv/bin"
+    programs.mkdir(parents=True)
+    for name in "python", "pip":
+        (programs / name).write_text(
+            f'#!/bin/sh\necho 3.11; echo "$*" >>{project}/calls\n[ "$2" != uv ] || cat\n'
+        )
+        (programs / name).chmod(0o755)
+    (project / "requirements.txt").write_text("torch\n")
+    for choice in "CUDA=cu126", "EXTRAS=dev", "TORCH=cpu":
+        make(project, "setup", choice)
+    assert re.findall(r"--torch-backend (\w+)", (project / "calls").read_text()) == ["cu126", "cpu"]

@@ -59,6 +59,7 @@ def test_without_rules_the_request_is_the_header(tmp_path):
             {"nodes": "1", "ntasks-per-node": "1", "cpus-per-task": "16", "mem": "65536M"},
         ),
         ("GPUS_PER_NODE=4 WHOLE_NODES=above-one", ["01_intro/train.sbatch"], {"exclusive": None}),
+        ("CONSTRAINT=a100", ["--constraint=", DDP], {"constraint": None}),
         ("REQUEUE=no", [DDP], {"requeue": None, "signal": "B:USR1@120"}),
         ("SBATCH_OPTIONS='--time=9'", [DDP], {"time": "9"}),
         (
@@ -89,6 +90,12 @@ def test_another_number_of_gpus_is_explained(tmp_path):
     assert "gets 8 GPUs, and needs 4" in said and "all: --nodes=1 --gpus-per-node=8" in said
     said = dry_run(site_with(tmp_path, "GPUS_PER_NODE=1"), "03_data_parallel/train.sbatch")
     assert "1 GPU(s) and not 2: it is one process" in said and "--nodes=1 " in said
+
+
+def test_a_sweep_says_if_an_array_leaves_out_some_of_it(tmp_path):
+    sweep = ["--sweep", "seed=1,2,3", DDP]
+    assert "only those in --array=0-1%2" in dry_run(site_with(tmp_path, ""), "-a", "0-1%2", *sweep)
+    assert "only those" not in dry_run(site_with(tmp_path, ""), "-a", "0-2%2", *sweep)
 
 
 def test_a_header_in_another_style(tmp_path):
@@ -203,6 +210,11 @@ def test_a_job_works_out_what_slurm_may_leave_unset():
         "printenv SLURM_NTASKS LADDER_JOB_GPUS", SLURM_NTASKS_PER_NODE=2, SLURM_GPUS_ON_NODE=2
     )
     assert after_sourcing(then=job).split() == ["6", "2"]
+
+
+def test_a_job_file_may_read_slurms_gpu_count_however_the_gpus_were_asked_for():
+    job = in_a_job('echo "$SLURM_GPUS_PER_NODE,$(printenv SLURM_GPUS_PER_NODE)"', submitted_gpus=2)
+    assert after_sourcing(then=job) == "2,\n"
 
 
 def test_a_job_file_that_was_copied_alone_says_where_to_go(tmp_path):

@@ -66,6 +66,12 @@ read_options() {
         [[ $1 =~ ^(--[a-zA-Z][a-zA-Z0-9_-]*(=|$)|-[a-zA-Z]) ]] ||
             refuse "$1, $where, is no option of sbatch"
         next_option "$@"
+        if [[ $1 == "$name=" ]]; then # as in --constraint=, which takes back the profile's
+            drop "$name"
+            unset "SBATCH_$(tr 'a-z-' 'A-Z_' <<<"${name#--}")"
+            shift
+            continue
+        fi
         shift "$count"
         # sbatch takes abbreviations. Here one would escape the reshaping.
         for full in --nodes --ntasks-per-node --cpus-per-task --gpus-per-node --mem-per-cpu --requeue; do

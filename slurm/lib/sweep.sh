@@ -22,15 +22,22 @@ plan_sweep() {
     value=$(printf '%s\n' "${sweep_names[@]}" | sort | uniq -d | head -n 1)
     [[ -z $value ]] || refuse "two tasks of the sweep would share the folder $value"
 
-    sweep_folder=${LADDER_RUNS:-$(dirname "$here")/runs}/sweep-$(date +%Y%m%d-%H%M%S)-$$
+    sweep_folder=''
     for task in "${!arguments[@]}"; do
         case ${arguments[task]} in
-        --out) sweep_folder=${arguments[task + 1]:-$sweep_folder} ;;
+        --out) sweep_folder=${arguments[task + 1]:-} ;;
         --out=*) sweep_folder=${arguments[task]#*=} ;;
         esac
     done
-    has --array || set_option --array "0-$((${#sweep_names[@]} - 1))"
+    if [[ -z $sweep_folder ]]; then
+        sweep_folder=${LADDER_RUNS:-$(dirname "$here")/runs}/sweep-$(date +%Y%m%d-%H%M%S)-$$
+        note "This is a new sweep. To resume it later, add: --out $(printf %q "$sweep_folder")"
+    fi
     note "A sweep of ${#sweep_names[@]} run(s), each with a folder in $sweep_folder"
+    local all=0-$((${#sweep_names[@]} - 1))
+    has --array || set_option --array "$all"
+    [[ ${request[--array]%\%*} == "$all" ]] ||
+        note "Its tasks are $all, but only those in --array=${request[--array]} will run."
 }
 
 # Lines for the top of the job's script, which add this task's flags to its arguments.
