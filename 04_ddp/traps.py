@@ -74,7 +74,7 @@ def clipping_before_unscaling(bug: bool) -> float:
     return (weight - before).norm().item()
 
 
-def one_ranks_metric(bug: bool) -> float:
+def score_of_one_rank(bug: bool) -> float:
     """held-out loss"""
     mine = LOSSES[dist.get_rank() :: RANKS]
     total, count = (mine.sum(), len(mine)) if bug else summed([mine.sum(), len(mine)])
@@ -87,13 +87,13 @@ TRAPS = [
     padded_validation,
     mean_of_means,
     clipping_before_unscaling,
-    one_ranks_metric,
+    score_of_one_rank,
 ]
 
 
 def each_rank(rank: int, folder: str) -> None:
     dist.init_process_group("gloo", f"file://{folder}/meet", rank=rank, world_size=RANKS)
-    lines = [f"{'trap':28}{'wrong':>9}{'right':>7}"]
+    lines = [f"{'trap':28}{'wrong':>9}{'right':>7}  what is measured"]
     for trap in TRAPS:
         name = trap.__name__.replace("_", " ")
         lines.append(f"{name:28}{trap(True):9.3g}{trap(False):7.3g}  {trap.__doc__}")

@@ -69,7 +69,7 @@ def read_launcher() -> tuple[int, int, int]:
     if "RANK" in env:  # torchrun started us. It has set MASTER_ADDR and MASTER_PORT too.
         return int(env["RANK"]), int(env["LOCAL_RANK"]), int(env["WORLD_SIZE"])
 
-    if "SLURM_PROCID" in env and "SLURM_NTASKS" in env:  # srun started us.
+    if "SLURM_PROCID" in env and "SLURM_NTASKS" in env:  # We are in a job: srun must start us.
         if "MASTER_ADDR" not in env:  # Meet on the first node, where rank 0 runs.
             command = ["scontrol", "show", "hostnames", env["SLURM_JOB_NODELIST"]]
             env["MASTER_ADDR"] = subprocess.check_output(command, text=True).split()[0]
@@ -119,7 +119,7 @@ def main() -> None:
         train_set, val_set = stripes(4800, seed=1), stripes(1000, seed=2)
 
     batch_size = args.batch_size // world_size  # This rank's part of the global batch.
-    # All ranks shuffle in the same way, and then take turns, so each gets different images.
+    # All ranks shuffle in the same way. Each then takes different places from that order.
     sampler: DistributedSampler[int] = DistributedSampler(train_set, drop_last=True)
     train_loader = DataLoader(
         train_set,

@@ -20,7 +20,7 @@ def number_formats() -> Figure:
     left.text(-10, 2, "a gradient of 1e-9", color=RED, ha="right", va="center")
     powers = range(-40, 41, 20)
     left.set_xticks(powers, [f"1e{power}" if power else "1" for power in powers])
-    left.set(title="The sizes that it can hold", xlim=(-48, 42))
+    left.set(title="Its smallest to its largest number", xlim=(-48, 42))
     digits = [-np.log10(limit.eps) for limit in limits]
     bars = right.barh(list(formats), digits, color=ORANGE, height=0.6)
     right.bar_label(bars, fmt="{:.0f}", padding=3)
@@ -62,9 +62,12 @@ def techniques() -> Figure:
     state, total = (np.array([setup[key] for setup in setups]) for key in ("state_gb", "total_gb"))
     figure, axes = canvas(3.4)
     axes.barh(names, state, color=BLUE, label="state")
-    bars = axes.barh(names, total - state, left=state, color=SKY, label="activations and transfers")
-    axes.bar_label(bars, [f"{size:.0f}" for size in total], padding=3)
+    bars = axes.barh(
+        names, total - state, left=state, color=SKY, label="activations and temporary copies"
+    )
     axes.axvline(40, color=RED, ls="--", label="a 40 GB GPU")
+    for text in axes.bar_label(bars, [f"{size:.1f}" for size in total], padding=4):
+        text.set_bbox({"color": "white", "pad": 1})  # The line passes behind it.
     axes.set(xlabel="GB per GPU, for CodeLlama-7B on four GPUs", xlim=(0, 180))
     axes.invert_yaxis()
     axes.legend(loc="lower right")

@@ -57,7 +57,7 @@ def data_parallel_step() -> Figure:
     alone = [
         Task(0, forward, "forward", SKY),
         Task(forward, backward, "backward", LIGHT_GREEN),
-        Task(forward + backward, step, "step", PINK),
+        Task(forward + backward, step, "optimizer", PINK),
     ]
     draw(top, "One GPU", {"GPU 0": alone})
 
@@ -68,7 +68,7 @@ def data_parallel_step() -> Figure:
         sent, returned = (n - 1) * copy, back.end + (n - 1) * copy
         rows["GPU 0"] += [Task(sent, copy, "send", ORANGE), Task(returned, copy, "get", ORANGE)]
         rows[f"GPU {n}"] += [Task(sent, copy, "get", ORANGE), Task(returned, copy, "send", ORANGE)]
-    rows["GPU 0"].append(Task(rows["GPU 0"][-1].end, step, "step", PINK))
+    rows["GPU 0"].append(Task(rows["GPU 0"][-1].end, step, "optimizer", PINK))
     draw(bottom, "Four GPUs, with GPU 0 as the hub", rows)
     bottom.set_xlabel("milliseconds")
     return figure
@@ -87,7 +87,7 @@ def ddp_overlap() -> Figure:
             ready = parts[n].end if overlap else parts[-1].end
             start = max(ready, sends[-1].end if sends else 0)
             sends.append(Task(start, all_reduce, f"bucket {n + 1}", ORANGE))
-        work = [Task(0, forward, "forward", SKY), *parts, Task(sends[-1].end, step, "step", PINK)]
+        work = [Task(0, forward, "forward", SKY), *parts, Task(sends[-1].end, step, "opt.", PINK)]
         title = "With overlap, as DDP does it" if overlap else "Without overlap"
         draw(axes, title, {"GPU": work, "all-reduce": sends})
     panels[1].set_xlabel("milliseconds")
