@@ -2,6 +2,7 @@
 
 import json
 import random
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import torch
@@ -58,19 +59,20 @@ def dali(bench: Bench) -> None:
         with bench.part(augment):
             run = bench.train("02_single_gpu", augment, *flags, "--loader", "dali", "--steps", 8)
             ours, pillows = (first_batch(*flags, "--loader", name) for name in ("dali", "torch"))
-            # Decoders and resizers round differently. A wrong crop or flip is ten times as far.
-            gap = 64 * (ours - pillows).abs().mean().item()
+            # Decoders and resizers differ a little. The mirror image shows what a mistake costs.
+            gap, wrong = (64 * (ours - x).abs().mean().item() for x in (pillows, pillows.flip(3)))
             bench.say(
-                f"--augment {augment}: {run.summary['step']} steps on {run.summary['device']}; "
-                f"a byte differs from Pillow's by {gap:.2f} on average"
+                f"--augment {augment}: {run.summary['step']} steps on {run.summary['device']}. On "
+                f"average a byte is {gap:.2f} from Pillow's, and {wrong:.2f} from the mirror's"
             )
-            if not gap < 3:
+            if not gap < wrong / 3:
                 raise Failed("DALI's images are not Pillow's")
 
 
 def first_batch(*flags: object) -> torch.Tensor:
     cfg = common.read_settings([*map(str, flags), "--workers", "0"])
-    workload = common.Images(cfg, common.find_world(cfg))
+    with redirect_stdout(None):  # the run has described the data already
+        workload = common.Images(cfg, common.find_world(cfg))
     return next(workload.load("train", workload.sampler().training(1)))["images"].cpu()
 
 
