@@ -164,7 +164,7 @@ def test_crop_gives_what_torchvision_would(loader, photos):
     errors = np.abs(np.concatenate([train, val]) - np.stack(expected)).mean(axis=(1, 2, 3))
     assert errors[:8].max() < 2 and errors[8:].max() < (5 if loader == "dali" else 1)
     if loader == "torch":
-        assert errors[::4].max() < 0.01  # the lossless files
+        assert errors[::4].max() == 0  # the lossless files
 
 
 def test_a_crop_of_a_jpeg_that_is_decoded_smaller_stays_inside_it(tmp_path):

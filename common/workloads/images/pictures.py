@@ -110,9 +110,8 @@ def fit(image: Image.Image, size: int, mirror: bool = False) -> np.ndarray:
 
 
 def resize_and_centre_crop(image: Image.Image, resize: int, size: int) -> np.ndarray:
-    """Scale the shorter side to `resize`, and keep the centre. It rounds as torchvision does."""
+    """Scale the shorter side to `resize`, and keep the centre. The bytes are torchvision's."""
     width, height = (side * resize // min(image.size) for side in image.size)
     left, top = round((width - size) / 2), round((height - size) / 2)
-    across, down = image.width / width, image.height / height
-    box = (left * across, top * down, (left + size) * across, (top + size) * down)
-    return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR, box))
+    image = image.resize((width, height), Image.Resampling.BILINEAR)
+    return np.asarray(image.crop((left, top, left + size, top + size)))
