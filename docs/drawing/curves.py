@@ -33,7 +33,7 @@ def stripes() -> Figure:
     figure, panels = canvas(1.15, columns=10)
     for label, axes in enumerate(panels):
         image = images[labels == label][0].permute(1, 2, 0)
-        axes.imshow((image / 5 + 0.5).clamp(0, 1))
+        axes.imshow((image / 5 + 0.5).clamp(0, 1).numpy())
         axes.set_title(f"label {label}", loc="center", fontsize=9)
         axes.axis("off")
     return figure
