@@ -82,7 +82,9 @@ def find_world(cfg: Settings, *, distributed: bool = False, all_gpus: bool = Fal
     if _use_cuda(cfg.device):
         visible = torch.cuda.device_count()
         if all_gpus:
-            indices = list(range(visible))
+            # Where a site gives only whole nodes, the job sees more GPUs than it asked for.
+            asked = os.environ.get("LADDER_JOB_GPUS", "")
+            indices = list(range(min(visible, int(asked)) if asked.isdigit() else visible))
         elif cfg.share_gpu:
             indices = [shared_gpu.shared_gpu_index(launch, visible)]
             os.environ.update(shared_gpu.nccl_settings(torch.cuda.nccl.version(), launch.rank))

@@ -118,3 +118,9 @@ def test_dali_is_advised_only_to_images_that_could_use_it(loader):
     starved = [RankTimes("host", seconds=10, data_seconds=9, cpu_seconds=1)]
     found = diagnose(starved, Hardware("V100", 1, True), None, None, advice_for_loader(loader))
     assert "slow" in found["advice"] and ("dali" in found["advice"]) == (loader == "torch")
+
+
+def test_chapter_03_takes_only_the_gpus_that_its_job_asked_for(one_pretend_gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr("os.environ", {"OMP_NUM_THREADS": "1", "LADDER_JOB_GPUS": "2"})
+    assert len(common.find_world(common.read_settings([]), all_gpus=True).devices) == 2
