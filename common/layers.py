@@ -13,8 +13,13 @@ from torch.utils.checkpoint import checkpoint
 
 from common.torch_compat import BatchNorm, allow_side_effects_in_checkpoints
 
-# On a CPU, glibc keeps the memory of freed activations unless it is asked to give it back.
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps the host memory of freed tensors, unless it is asked to give it back."""
+    if _malloc_trim:
+        _malloc_trim(0)
 
 
 def has_batchnorm(model: nn.Module) -> bool:
@@ -66,8 +71,8 @@ def _recomputing(plain: Any) -> type:
         if not torch.compiler.is_compiling():
             # The second run must not count the batch into BatchNorm's statistics again.
             kwargs["context_fn"] = lambda: (nullcontext(), unchanged(running_statistics(self)))
-            if _malloc_trim and not torch.cuda.is_initialized():
-                _malloc_trim(0)
+            if not torch.cuda.is_initialized():
+                release_freed_memory()
         return checkpoint(plain.forward, self, *args, use_reentrant=False, **kwargs)
 
     def reduce(self: nn.Module, _protocol: int) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from common.errors import BadInput
+from common.layers import release_freed_memory
 from common.runtime.shards import full_tensor
 from common.runtime.team import Team
 
@@ -90,6 +91,7 @@ def stream_in(
         dist.broadcast(whole, src=0)
         keep_slice(tensor, whole)
         del whole
+        release_freed_memory()
 
 
 @torch.no_grad()
