@@ -74,6 +74,7 @@ def test_files_as_people_save_them(suffix, text, newline, encoding, tmp_path):
         ("a.jsonl", b"[" * 100_000, "nested too deeply"),
         ("a.jsonl", b"x" * (5 << 20), "line 1: over the limit"),
         ("a.jsonl", JSONL.encode("utf-16-le"), "not UTF-8"),
+        ("a.jsonl", b'[\n{"text": "a"}\n]', r"(?s)1 problem.*Name the file \.json"),
         ("a.json", b'[\n{"text": "a"},\n]', "line 3"),
         ("a.csv", "text\nok\ncafé\n".encode("cp1252"), "line 3: not UTF-8"),
         ("a.csv", b"text\nwell, well\n", "line 2: 2 cells under 1 columns"),
@@ -81,7 +82,7 @@ def test_files_as_people_save_them(suffix, text, newline, encoding, tmp_path):
         ("a.csv", b"My data\nprompt,completion\na,b\n", "first line must name the columns"),
         ("a.csv", b"text,text\na,b\n", "twice"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_bad_record_is_named(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content)

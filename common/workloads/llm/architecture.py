@@ -1,6 +1,7 @@
 """Building a causal language model from its config, with or without LoRA adapters."""
 
 import copy
+import re
 import zlib
 from typing import Any
 
@@ -117,9 +118,9 @@ def _linear_layers(model: nn.Module) -> dict[str, nn.Module]:
         # A state-space layer, known by its `D`, hands these weights straight to its kernel.
         is_state_space = hasattr(model.get_submodule(parent), "D")
         bypassed = is_state_space and own_name in ("x_proj", "dt_proj", "out_proj")
-        if (
-            not bypassed and "Router" not in type(layer).__name__
-        ):  # a router returns its choices too
+        # A router also returns its choices, and a grouped layer is several small matrices.
+        is_plain = not re.search("Router|Grouped", type(layer).__name__)
+        if is_plain and not bypassed:
             layers[name] = layer
     return layers
 

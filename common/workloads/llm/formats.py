@@ -50,6 +50,8 @@ def parse_json(text: str) -> Any:
 def _jsonl(path: Path) -> Rows:
     for number, line in enumerate(read_lines(path), start=1):
         if line := line.lstrip("\ufeff").strip():  # joined files keep their byte-order marks
+            if number == 1 and (line == "[" or line.startswith("[{")):
+                raise BadInput(f"{path}, line 1: this starts one JSON array. Name the file .json")
             yield f"line {number}", parse_json(line)
 
 
