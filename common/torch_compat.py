@@ -4,7 +4,8 @@ When a new torch breaks the book, look here first.
 """
 
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -21,6 +22,7 @@ from torch import nn
 from torch._subclasses import fake_tensor
 from torch.nn.modules import batchnorm
 from torch.utils import _python_dispatch, _pytree
+from torch.utils.data import DataLoader
 
 # BatchNorm1d, 2d, 3d and SyncBatchNorm have no public base class.
 BatchNorm = batchnorm._BatchNorm
@@ -85,3 +87,45 @@ def allow_side_effects_in_checkpoints() -> None:
 
     if hasattr(config, "skip_fwd_side_effects_in_bwd_under_checkpoint"):  # not in older versions
         config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+
+
+def before_collectives(operators: Iterable[str], hook: Callable[..., None]) -> None:
+    """Call hook(operator, group, arguments) before each of these operators of torch.ops.c10d.
+
+    `ladder check` must see the collectives that DDP makes from C++, and only the dispatcher does.
+    Every call passes its BackendSelect key, on which c10d has no kernel of its own.
+    """
+    key = torch._C.DispatchKey.BackendSelect
+    below = torch._C._dispatch_keyset_full_after(key)
+
+    def kernel_for(name: str) -> Callable[..., Any]:
+        operator = getattr(torch.ops.c10d, name).default
+
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            group = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
+            hook(name, dist.ProcessGroup.unbox(group), args)
+            return operator.redispatch(keys & below, *args, **kwargs)
+
+        return kernel
+
+    _libraries.append(torch.library.Library("c10d", "IMPL"))
+    for name in operators:
+        _libraries[-1].impl(name, kernel_for(name), key.name, with_keyset=True)
+
+
+_libraries: list[torch.library.Library] = []  # Kernels last only as long as their library.
+
+
+@contextmanager
+def index_sampler_wrapped(wrapper: Callable[[Any, Any], Any]) -> Iterator[None]:
+    """An iterator that is made meanwhile takes its indices from wrapper(loader, sampler).
+
+    A DataLoader refuses a new sampler once it is built, and says nothing of the indices it uses.
+    """
+    loader: Any = DataLoader
+    original = loader._index_sampler
+    loader._index_sampler = property(lambda self: wrapper(self, original.fget(self)))
+    try:
+        yield
+    finally:
+        loader._index_sampler = original

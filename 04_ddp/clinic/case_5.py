@@ -1,0 +1,46 @@
+"""Case 5: a script whose best checkpoint, once in a while, cannot be loaded.
+
+torchrun --standalone --nproc-per-node 2 case_5.py
+"""
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
+from toy import accuracy, build_model, points
+
+
+def main() -> None:
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+
+    train_set = points(512, seed=1)
+    sampler: DistributedSampler[int] = DistributedSampler(train_set)
+    loader = DataLoader(train_set, batch_size=32, sampler=sampler)
+
+    model = build_model()
+    ddp_model = DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+
+    best = 0.0
+    for epoch in range(4):
+        sampler.set_epoch(epoch)
+        for inputs, labels in loader:
+            loss = F.cross_entropy(ddp_model(inputs), labels)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        score = accuracy(model)
+        if rank == 0:
+            print(f"epoch {epoch}  accuracy {score:.1%}")
+        if score > best:
+            best = score
+            torch.save(model.state_dict(), "best.pt")
+
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
