@@ -4,10 +4,12 @@ This file is also the workload: CIFAR-sized pictures, torchvision's usual augmen
 sample, and the book's small ResNet.
 """
 
+import os
 import sys
 import time
 from pathlib import Path
 from typing import Any, ClassVar
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -78,8 +80,11 @@ def race_with(workers: int) -> None:
 
 
 def main(folder: Path) -> None:
-    for workers in 0, 1:
-        race_with(workers)
+    # Whether glibc hands a step's freed memory back, and faults it in again, is a matter of luck.
+    keep_memory = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
+    with patch.dict(os.environ, keep_memory):
+        for workers in 0, 1:
+            race_with(workers)
 
 
 if __name__ == "__main__":
