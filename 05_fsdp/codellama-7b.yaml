@@ -8,7 +8,7 @@ batch_size: 16
 micro_batch_size: 1
 epochs: 1
 lr: 2e-4
-# Gather the frozen weights once per step. `ladder plan --no-reshard` gives 30 GB on each of 4 GPUs.
+# Gather the frozen weights once per step. `ladder plan --no-reshard` gives 29 GB on each of 4 GPUs.
 # On smaller GPUs, add --reshard, and then --activation-checkpointing.
 reshard: false
 log_every: 1

@@ -12,6 +12,7 @@ NAMES = (
     "dataset",
     "recipe",
     "llm",
+    "long_rows",
     "memory",
     "loading",
     "large_data",
