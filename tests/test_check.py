@@ -422,10 +422,12 @@ def test_no_process_is_left_behind(end, tmp_path):
         job = start("--timeout", 1, "--", script, before=before).wait()
         assert job.codes == [2] and "--timeout ran out" in job.output
     else:
+        # Tests that run in the background inherit an ignored SIGINT. A terminal's command does not.
+        before += "; import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
         job = start("--", script, before=before)
         wait_until(lambda: len(running(tmp_path / "marker")) == 4)
         os.kill(job.ranks[0].pid, end)
-        job.wait()
+        job.wait(60)  # long before --timeout would end it
     wait_until(lambda: not running(tmp_path / "marker"), 60)
     assert end == signal.SIGKILL or not list((tmp_path / "tmp").glob("ladder-check-*"))
 
