@@ -47,7 +47,7 @@ def test_a_report_stands_alone_and_keeps_names_as_text(reference, tmp_path):
     Reader().feed((tmp_path / "page.html").read_text())
     assert tags.count("svg") == 6 and "script" not in tags
     assert all(link.startswith(("#", "data:image/png;")) for link in links)
-    assert sum(name in piece for piece in text) == 7  # the table and each legend
+    assert sum(name in piece for piece in text) == 8  # the table, six legends, its images' heading
 
 
 def test_what_is_no_run_is_refused(tmp_path):
