@@ -9,7 +9,7 @@ SHELL = bash
 RUN = "$(VENV)/bin/python"
 FOUND = "$(or $(PYTHON),$(shell test -f "$(VENV)/ladder-setup" && echo "$(VENV)/bin/python"),python3)"
 PYTEST = $(RUN) -m pytest
-IN_VENV = tour smoke test test-slurm test-appendix test-pages test-slow pages lint bench engines-with-torch
+IN_VENV = tour smoke test test-slurm test-appendix test-pages test-slow pages site lint bench engines-with-torch
 
 .PHONY: setup $(IN_VENV) engines-without-torch gpu-check
 
@@ -43,11 +43,17 @@ test-appendix: engines-with-torch engines-without-torch
 	$(PYTEST) -n 3 --dist worksteal -m "appendix and not slow"
 
 test-pages:
-	@./setup.sh "$(VENV)" "" "" dali,tools,wandb
+	@./setup.sh "$(VENV)" "" "" dali,dev,site,tools,wandb
 	$(PYTEST) -n 3 --dist worksteal -m "pages and not slow"
 
 pages:
 	$(RUN) docs/refresh.py
+
+site:
+	@./setup.sh "$(VENV)" "" "" site
+	rm -rf _build
+	$(RUN) -m sphinx --quiet --fail-on-warning --conf-dir docs/website --doctree-dir _build/doctrees . _build/site
+	@echo "Open this in a browser: $(CURDIR)/_build/site/index.html"
 
 test-slow:
 	$(PYTEST) -m slow
