@@ -62,7 +62,7 @@ lint:
 	@./setup.sh "$(VENV)" "" "" dev
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
-	$(RUN) -m mypy common ladder benchmarks docs examples
+	$(RUN) -m mypy common ladder benchmarks docs examples labs
 	for folder in 0*/ $(dir $(wildcard appendix/*/train.py)); do $(RUN) -m mypy $$folder || exit 1; done
 
 bench:

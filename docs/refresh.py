@@ -22,7 +22,13 @@ BLOCK = re.compile(
 
 
 def pages() -> list[Path]:
-    patterns = ("README.md", "0*/**/README.md", "docs/*.md", "appendix/**/README.md")
+    patterns = (
+        "README.md",
+        "0*/**/README.md",
+        "labs/**/README.md",
+        "docs/*.md",
+        "appendix/**/README.md",
+    )
     return sorted(path for pattern in patterns for path in ROOT.glob(pattern))
 
 

@@ -14,6 +14,7 @@ COMMANDS = {
     "predict": "classify images with a run's weights",
     "pack": "pack a folder of images into tar shards",
     "check": "watch any data-parallel script for a few steps, and name its silent bugs",
+    "lab": "build a technique yourself, and have it marked",
     "compare": "say whether runs follow one loss curve, and where they part",
     "report": "plot runs on one HTML page",
     "scale": "time a script on more and more ranks, here or as Slurm jobs",

@@ -41,7 +41,7 @@ def test_quoted_code_is_fresh_and_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", prose(page)):
         target = page.parent / file if file else page
         assert target.exists() and (not anchor or anchor in anchors(target)), (file, anchor)
-    named = r"(?<![\w/.])(?:0\d_\w+|appendix|slurm|examples)/[\w/.-]*\w"
+    named = r"(?<![\w/.])(?:0\d_\w+|appendix|slurm|examples|labs)/[\w/.-]*\w"
     for name in re.findall(named, blocks(page, "(?:ba)?sh")):
         assert (ROOT / name).exists() or name == "slurm/sites/mine.sh", name
 
