@@ -3,8 +3,11 @@
 import re
 import site
 import sys
+from pathlib import Path
 
 import pytest
+
+from ladder.lab.files import LABS
 
 from helpers import ROOT, Result, distance, ladder, shell
 from practice import TWO_NODES
@@ -62,7 +65,7 @@ def venv_without_the_book(folder):
     "source",
     [pytest.param("wheel", marks=pytest.mark.pages), pytest.param("git", marks=pytest.mark.slow)],
 )
-def test_an_installed_copy_tours_and_starts_a_project(source, pictures, tmp_path):
+def test_an_installed_copy_tours_marks_a_lab_and_starts_a_project(source, pictures, tmp_path):
     python, outside = venv_without_the_book(tmp_path / "venv"), {"cwd": tmp_path, "env": ALONE}
     assert "No module named" in shell(python, "-c", "import common", code=1, **outside)
     what = f"git+{ROOT.as_uri()}"
@@ -73,6 +76,10 @@ def test_an_installed_copy_tours_and_starts_a_project(source, pictures, tmp_path
 
     command = python.with_name("ladder")
     assert "agree to" in shell(command, "tour", "--data", pictures, "--steps", 2, **outside)
+    for lab in LABS:
+        page = shell(command, "lab", "start", lab, "--solution", **outside).split()[5]
+        assert Path(page).is_file() and Path(page).is_relative_to(tmp_path / "venv")
+    assert "All 4 parts pass" in shell(command, "lab", "check", "zero.py", **outside)
     shell(command, "new", "05_fsdp", "mine", **outside)
     assert (tmp_path / "mine/slurm/bin/shielded").stat().st_mode & 0o100
     assert (tmp_path / "mine/setup.sh").stat().st_mode & 0o100

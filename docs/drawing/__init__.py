@@ -4,7 +4,7 @@ from pathlib import Path
 
 import matplotlib.style
 
-from . import collectives, curves, memory, timelines
+from . import collectives, curves, labs, memory, timelines
 from .canvas import STYLE
 
 FIGURES = [
@@ -26,6 +26,12 @@ FIGURES = [
     memory.techniques,
     curves.imported_files,
     curves.container,
+    labs.lab_all_reduce,
+    labs.lab_ddp,
+    labs.lab_zero,
+    labs.lab_fsdp,
+    labs.lab_tensor,
+    labs.lab_pipeline,
 ]
 
 
