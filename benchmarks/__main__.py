@@ -10,6 +10,7 @@ NAMES = (
     "loaders",
     "loop",
     "dataset",
+    "estimate",
     "recipe",
     "llm",
     "long_rows",

@@ -27,7 +27,7 @@ from common.runtime.team import Team
 from common.runtime.vote import Decision, Vote
 from common.runtime.watchdog import Watchdog
 from common.steps import Feed, Step, total_steps
-from common.summary import Summary
+from common.summary import Summary, model_sizes
 from common.torch_compat import average_by_summing
 from common.trial import check_optimizer, check_workload
 from common.workload import Workload, set_lr_scales
@@ -244,6 +244,7 @@ class Run:
             self._summary.write_last(
                 status,
                 state_mb=self._checkpoints.state.megabytes(),
+                model_sizes=model_sizes(self._model, cfg),
                 exported=exported,
                 best=self._best.record,
             )

@@ -11,18 +11,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from common import resume
+from common.layers import has_batchnorm, repeated_blocks
 from common.metrics import Metrics
 from common.performance.diagnosis import Hardware, RankTimes, advice_for_loader, describe, diagnose
-from common.performance.stopwatch import peak_memory_mb
+from common.performance.stopwatch import WARM_UP_STEPS, peak_memory_mb
 from common.runtime import shared_gpu
 from common.runtime.console import say
 from common.runtime.folder import RunFolder, provenance
 from common.runtime.nested import map_leaves
 from common.runtime.team import Team
 from common.sampling import Pick
+from common.settings import Settings
 from common.workload import Workload, is_built_in
 
 
@@ -68,6 +71,7 @@ class Summary:
             "precision": cfg.precision,
             "scores": metrics.scores_as_json(),
             "samples_per_s": metrics.clock.rate() * cfg.batch_size or None,
+            "timed_steps": max(0, metrics.clock.steps - WARM_UP_STEPS),
             "train_seconds": metrics.clock.train_seconds,
             "peak_memory_mb": max(self.team.all_gather(peak_memory_mb(workload.world.gpus))),
             **workload.facts(),
@@ -118,6 +122,25 @@ class Summary:
             advice_for_loader(cfg.loader if cfg.workload != "llm" else "auto"),
         )
         return found | {"mfu": None, "advice": shared_gpu.WARNING} if cfg.share_gpu else found
+
+
+def model_sizes(model: nn.Module, cfg: Settings) -> dict[str, float]:
+    """For `ladder estimate`: what chapters 04 and 05 would have to send."""
+    blocks = repeated_blocks(model)
+    in_blocks = {weight for block in blocks for weight in block.parameters()}
+    weights = set(model.parameters())
+    trained = sum(weight.numel() for weight in weights if weight.requires_grad)
+    gathered_as = cfg.weight_dtype if has_batchnorm(model) else cfg.compute_dtype
+
+    def gathered_mb(some: set[nn.Parameter]) -> float:
+        return sum(weight.numel() for weight in some) * gathered_as.itemsize / 1e6
+
+    return {
+        "gradients_mb": trained * cfg.weight_dtype.itemsize / 1e6,
+        "blocks": len(blocks),
+        "blocks_mb": gathered_mb(in_blocks),
+        "rest_mb": gathered_mb(weights - in_blocks),
+    }
 
 
 def flops_per_sample(workload: Workload) -> float | None:

@@ -2,6 +2,7 @@
 
   ladder cluster up [--nodes N]     start it
   ladder cluster up --rules R[,R]   as strict as a real site: only slurm/submit gets a job in
+  ladder cluster up --link 200mbit  with a slow network between its nodes
   ladder cluster shell              a shell on its login node: sinfo, sbatch, squeue, salloc
   ladder cluster run -- COMMAND     one command there
   ladder cluster down               stop it, and every job on it
@@ -14,6 +15,7 @@ import argparse
 import getpass
 import json
 import os
+import re
 import select
 import shlex
 import shutil
@@ -28,7 +30,7 @@ from common.errors import BadInput, suggest
 from ladder import book
 
 HERE = Path(__file__).resolve().parent
-PROGRAMS = ("slurmctld", "slurmd", "sbatch", "ip", "unshare", "nsenter")
+PROGRAMS = ("slurmctld", "slurmd", "sbatch", "ip", "tc", "unshare", "nsenter")
 PATH = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
 # As root, Slurm wants powers that a namespace cannot give. So root goes by another name there.
 USER = "--map-current-user" if os.getuid() else "--map-user=1000 --map-group=1000"
@@ -45,6 +47,7 @@ RULES = {
     "whole-nodes": ["LADDER_WHOLE_NODES=yes"],
     "export-none": [],
 }
+BITS = {"kbit": 1e3, "mbit": 1e6, "gbit": 1e9}
 AWAIT_JOBS = """
 busy() { [[ -n $(squeue --noheader) ]]; }
 busy && echo "Waiting for the jobs to end, before the cluster goes down. Ctrl-C ends them." >&2
@@ -95,6 +98,14 @@ def read_rules(text: str) -> list[str]:
     return rules
 
 
+def read_link(text: str) -> int:
+    """In bits per second. `tc` has more units, but its mbps means megabytes, as few expect."""
+    found = re.fullmatch(rf"(\d+\.?\d*) ?({'|'.join(BITS)})(/s)?", text.strip().lower())
+    if not found or not 1e6 <= (bits := float(found[1]) * BITS[found[2]]) <= 1e11:
+        raise BadInput(f"--link {text}: give a speed from 1mbit to 100gbit, such as 200mbit")
+    return round(bits)
+
+
 def write_profile(folder: Path, rules: list[str]) -> None:
     """The practice profile, with the settings that match the rules."""
     practice = (book.ROOT / "slurm" / "sites" / "practice.sh").read_text().splitlines()
@@ -114,14 +125,16 @@ def profile() -> Path:
     return own if own.exists() else book.ROOT / "slurm" / "sites" / "practice.sh"
 
 
-def check_same(nodes: int | None, rules: list[str] | None) -> None:
+def check_same(nodes: int | None, rules: list[str] | None, link: int | None) -> None:
     """A cluster that is up cannot change."""
     running = json.loads((home() / "options.json").read_text())
     if nodes not in (None, running["nodes"]) or rules not in (None, running["rules"]):
         raise BadInput("a cluster of another size or other rules is up. First: ladder cluster down")
+    if link not in (None, running.get("link")):
+        raise BadInput("a cluster with another --link is up. First: ladder cluster down")
 
 
-def up(nodes: int, rules: list[str]) -> None:
+def up(nodes: int, rules: list[str], link: int | None = None) -> None:
     folder = home()
     if len(os.fsencode(folder)) > LONGEST_HOME:
         raise BadInput(
@@ -138,7 +151,8 @@ def up(nodes: int, rules: list[str]) -> None:
             text = f'#!/bin/sh\nexec {shlex.quote(sys.executable)} {module} "$@"\n'
             (folder / "bin" / name).write_text(text)  # jobs use the Python that started the cluster
             (folder / "bin" / name).chmod(0o700)
-        (folder / "options.json").write_text(json.dumps({"nodes": nodes, "rules": rules}))
+        options = {"nodes": nodes, "rules": rules, "link": link}
+        (folder / "options.json").write_text(json.dumps(options))
         if rules:
             write_profile(folder, rules)
         boot = subprocess.Popen(
@@ -150,6 +164,7 @@ def up(nodes: int, rules: list[str]) -> None:
                 str(nodes),
                 user,
                 ",".join(rules),
+                str(link or ""),
             ],
             stdin=subprocess.DEVNULL,
             stdout=log,
@@ -208,6 +223,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("action", choices=("up", "down", "shell", "run"))
     parser.add_argument("--nodes", type=int, choices=range(1, 17), metavar="N", help="default: 2")
     parser.add_argument("--rules", metavar="R[,R]", help=f"any of: {', '.join(RULES)}")
+    parser.add_argument("--link", metavar="SPEED", help="such as 200mbit or 1gbit, each way")
     split = argv.index("--") if "--" in argv else len(argv)
     args, command = parser.parse_args(argv[:split]), argv[split + 1 :]
     if bool(command) != (args.action == "run"):
@@ -219,12 +235,15 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 
     was_up = first_process() is not None
     rules = None if args.rules is None else read_rules(args.rules)
+    link = None if args.link is None else read_link(args.link)
     if not was_up:
-        up(args.nodes or 2, rules or [])
-    elif args.nodes or rules is not None:
-        check_same(args.nodes, rules)
+        up(args.nodes or 2, rules or [], link)
+    elif args.nodes or link or rules is not None:
+        check_same(args.nodes, rules, link)
     if args.action == "up":
         print("The practice cluster is up. Enter it with: ladder cluster shell")
+        if link:
+            print(f"Each node can send {link / 8e6:,g} MB a second, and receive as much.")
         if rules:
             print(f"Submit with slurm/submit, which follows its profile, {profile()}")
         return 0

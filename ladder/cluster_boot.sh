@@ -1,8 +1,8 @@
 #!/bin/bash
-# cluster_boot.sh FOLDER NODES USER RULES: process 1 of the practice cluster. `ladder cluster up` starts it.
+# cluster_boot.sh FOLDER NODES USER RULES LINK: process 1 of the practice cluster. `ladder cluster up` starts it.
 # It runs in new namespaces, so the network, host names and mounts made here are seen by nobody else.
 set -eu
-home=$1 nodes=$2 user=$3 rules=,$4,
+home=$1 nodes=$2 user=$3 rules=,$4, link=$5
 export SLURM_CONF=$home/slurm.conf
 cd "$home"
 mkdir state gpus
@@ -82,11 +82,18 @@ node() {
     ip link add eth0 up type veth peer name "port$1" netns 1
     ip address add "10.0.0.$1/24" dev eth0
     nsenter --target 1 --net ip link set "port$1" master switch up
+    if [[ -n $link ]]; then
+        # tc limits only what leaves a device, so each end of the cable gets a limit. A burst may
+        # pass at full speed: a millisecond's worth, and the largest packet.
+        limit=(root tbf rate "${link}bit" burst $((link / 8000 + 70000)) latency 100ms)
+        tc qdisc add dev eth0 "${limit[@]}"
+        nsenter --target 1 --net tc qdisc add dev "port$1" "${limit[@]}"
+    fi
     mkdir "node$1"
     exec slurmd -D -N "node$1"
 }
 export -f node hostname
-export home
+export home link
 slurmctld -D &>slurmctld.log &
 for n in $(seq "$nodes"); do
     unshare --net --uts bash -euc "node $n" &>"node$n.log" &

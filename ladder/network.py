@@ -94,7 +94,7 @@ def check_all_reduce(world: common.World, log: Path) -> str:
         return ""
     rate = repeats * megabytes / 1000 / (time.perf_counter() - began)
     bus = rate * 2 * (world.size - 1) / world.size  # as nccl-tests counts it
-    return f"{megabytes} MB on {world.size} ranks, bus bandwidth {bus:.2f} GB/s"
+    return f"{megabytes} MB on {world.size} ranks, bus bandwidth {bus:.3g} GB/s"
 
 
 def check_transport(world: common.World, log: Path) -> str:

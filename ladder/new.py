@@ -18,6 +18,7 @@ LESSONS = {
     "minimal.py",
     "minimal.sbatch",
     "traps.py",
+    "slow_link.py",
 }
 SET_UP = {"Makefile", "setup.sh"}
 CLUTTER = shutil.ignore_patterns("__pycache__", ".*", "template")

@@ -1,0 +1,73 @@
+"""`ladder estimate` against real runs on two practice nodes, at three link speeds."""
+
+import os
+import re
+import sys
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from benchmarks.harness import run, spread
+from ladder import book
+from ladder.estimate import estimate
+from ladder.runs import read_run
+
+LINKS = ("200mbit", "1gbit", "5gbit")
+CHAPTERS = {"ddp": "04_ddp", "fsdp": "05_fsdp"}
+JOB = ["--workload", "images", "--model", "resnet18", "--steps", "100", "--stop-after", "9"]
+BATCH = 128  # for each rank, which has one thread
+ROUNDS = 3
+
+
+def on_cluster(link: str, nodes: int, job_file: str, *flags: object) -> str:
+    """The job's log. Each job gets a new practice cluster."""
+    log = Path(os.environ["LADDER_CLUSTER_DIR"]).with_name("job.log")
+    log.unlink(missing_ok=True)
+    cluster = [sys.executable, "-m", "ladder", "cluster", "run", "--link", link, "--"]
+    shape = [f"--nodes={nodes}", "--ntasks-per-node=1", "--gpus-per-node=1"]
+    sbatch = ["sbatch", "--wait", f"--chdir={book.ROOT}", f"--output={log}", *shape]
+    try:
+        run([*cluster, *sbatch, str(book.ROOT / job_file), *map(str, flags)])
+    except SystemExit as failure:
+        raise SystemExit(f"{failure}{log.read_text() if log.exists() else ''}") from None
+    return log.read_text()
+
+
+def step_seconds(link: str, ranks: int, chapter: str, out: Path) -> float:
+    flags = [*JOB, "--batch-size", ranks * BATCH, "--out", out]
+    on_cluster(link, ranks, f"{chapter}/train.sbatch", *flags)
+    return ranks * BATCH / read_run(out).summary["samples_per_s"]
+
+
+def one_round(link: str, folder: Path) -> dict[str, float]:
+    """As a reader would: one rank and the doctor, then the estimate, and only then two ranks."""
+    found = {"alone": step_seconds(link, 1, "02_single_gpu", folder / "alone")}
+    report = on_cluster(link, 2, "slurm/doctor.sbatch", "--out", folder)
+    (found["bandwidth"],) = map(float, re.findall(r"bus bandwidth (\S+) GB/s", report))
+    for row in estimate(folder / "alone", [2], found["bandwidth"])["predictions"]:
+        name = row["strategy"]
+        found[f"{name} predicted"] = row["step_seconds"]
+        found[f"{name} measured"] = step_seconds(link, 2, CHAPTERS[name], folder / name)
+    return found
+
+
+def main(folder: Path) -> dict[str, Any]:
+    """Returns the medians for each link, from which chapter 04's figure is drawn."""
+    os.environ["LADDER_CLUSTER_DIR"] = str(folder / "cluster")
+    print(f"\nSeconds a step, ResNet-18 on CPUs; median (range) of {ROUNDS}; target within 25%")
+    medians = {}
+    for link in LINKS:
+        rounds = [one_round(link, folder / f"{link}-{number}") for number in range(ROUNDS)]
+        values = {name: [each[name] for each in rounds] for name in rounds[0]}
+        medians[link] = {name: median(found) for name, found in values.items()}
+        print(f"  {link}: the doctor's GB/s {spread(values['bandwidth'], '.3g')}")
+        print(f"    one rank {spread(values['alone'], '.2f')}")
+        for name in CHAPTERS:
+            predicted, measured = values[f"{name} predicted"], values[f"{name} measured"]
+            errors = [guess / truth - 1 for guess, truth in zip(predicted, measured)]
+            print(
+                f"    {name:9}predicted {spread(predicted, '.2f')}, measured "
+                f"{spread(measured, '.2f')}, error {spread(errors, '+.0%')}",
+                flush=True,
+            )
+    return medians
