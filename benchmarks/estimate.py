@@ -19,30 +19,22 @@ BATCH = 128  # for each rank, which has one thread
 ROUNDS = 3
 
 
-def on_cluster(link: str, nodes: int, job_file: str, *flags: object) -> str:
-    """The job's log. Each job gets a new practice cluster."""
-    log = Path(os.environ["LADDER_CLUSTER_DIR"]).with_name("job.log")
-    log.unlink(missing_ok=True)
+def on_cluster(link: str, nodes: int, *arguments: object) -> str:
+    """What Python prints, with one task on each node of a new practice cluster."""
     cluster = [sys.executable, "-m", "ladder", "cluster", "run", "--link", link, "--"]
-    shape = [f"--nodes={nodes}", "--ntasks-per-node=1", "--gpus-per-node=1"]
-    sbatch = ["sbatch", "--wait", f"--chdir={book.ROOT}", f"--output={log}", *shape]
-    try:
-        run([*cluster, *sbatch, str(book.ROOT / job_file), *map(str, flags)])
-    except SystemExit as failure:
-        raise SystemExit(f"{failure}{log.read_text() if log.exists() else ''}") from None
-    return log.read_text()
+    return run([*cluster, "srun", f"--nodes={nodes}", "python", *map(str, arguments)])
 
 
 def step_seconds(link: str, ranks: int, chapter: str, out: Path) -> float:
     flags = [*JOB, "--batch-size", ranks * BATCH, "--out", out]
-    on_cluster(link, ranks, f"{chapter}/train.sbatch", *flags)
+    on_cluster(link, ranks, book.ROOT / chapter / "train.py", *flags)
     return ranks * BATCH / read_run(out).summary["samples_per_s"]
 
 
 def one_round(link: str, folder: Path) -> dict[str, float]:
     """As a reader would: one rank and the doctor, then the estimate, and only then two ranks."""
     found = {"alone": step_seconds(link, 1, "02_single_gpu", folder / "alone")}
-    report = on_cluster(link, 2, "slurm/doctor.sbatch", "--out", folder)
+    report = on_cluster(link, 2, "-m", "ladder", "doctor", "--out", folder)
     (found["bandwidth"],) = map(float, re.findall(r"bus bandwidth (\S+) GB/s", report))
     for row in estimate(folder / "alone", [2], found["bandwidth"])["predictions"]:
         name = row["strategy"]

@@ -18,6 +18,7 @@ COMMANDS = {
     "compare": "say whether runs follow one loss curve, and where they part",
     "report": "plot runs on one HTML page",
     "scale": "time a script on more and more ranks, here or as Slurm jobs",
+    "estimate": "predict step times on more ranks, from a run on one",
     "plan": "work out the memory and disk that a language model needs, without a GPU",
     "doctor": "check a machine or an allocation, and say what to fix",
     "cluster": "run a real Slurm on this machine, to practise on",

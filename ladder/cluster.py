@@ -30,7 +30,7 @@ from common.errors import BadInput, suggest
 from ladder import book
 
 HERE = Path(__file__).resolve().parent
-PROGRAMS = ("slurmctld", "slurmd", "sbatch", "ip", "tc", "unshare", "nsenter")
+PROGRAMS = ("slurmctld", "slurmd", "sbatch", "ip", "unshare", "nsenter")
 PATH = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
 # As root, Slurm wants powers that a namespace cannot give. So root goes by another name there.
 USER = "--map-current-user" if os.getuid() else "--map-user=1000 --map-group=1000"
@@ -142,6 +142,8 @@ def up(nodes: int, rules: list[str], link: int | None = None) -> None:
             f"Set LADDER_CLUSTER_DIR to one of at most {LONGEST_HOME} bytes."
         )
     check_machine()
+    if link and not shutil.which("tc", path=PATH):
+        raise BadInput("--link needs the program tc, from the package iproute2 or iproute-tc")
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(mode=0o700, parents=True)
     with (folder / "boot.log").open("w") as log:

@@ -83,8 +83,8 @@ def strict(tmp_path_factory):
         missing(refusal)
     made = Cluster(tmp_path_factory.mktemp("strict"))
 
-    def start(rules):
-        made.manage("up", "--rules", rules)
+    def start(rules, *flags):
+        made.manage("up", "--rules", rules, *flags)
         return made
 
     yield start
