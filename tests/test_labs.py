@@ -115,11 +115,14 @@ def test_a_collective_on_one_rank_is_a_deadlock():
 def test_a_slow_rank_is_no_deadlock():
     edits = {
         "def copy_from_rank_zero( ... \n": """def copy_from_rank_zero(model):
-    if dist.get_rank() == 0 and len(model) == 10 and dist.get_world_size() == 2:
-        __import__("time").sleep(4)
+    import os, time
+    if dist.get_rank() == 0 and not os.path.exists("slept"):
+        time.sleep(4)
+        open("slept", "w").close()
 """
     }
     check(answer("ddp", edits), code=0)
+    assert Path("slept").exists()
 
 
 @pytest.mark.parametrize(

@@ -75,12 +75,12 @@ def run(answer: Answer, part: Part, case: tuple[int, Any]) -> list[Rank]:
                 writing.close()
             supervise(ranks)
         finally:
-            started = [rank.process for rank in ranks if rank.process.pid]
-            for process in started:
+            started = {rank.process.pid: rank.process for rank in ranks if rank.process.pid}
+            for pid, process in started.items():
                 process.kill()
                 with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid or 0, signal.SIGKILL)
-            for process in started:
+                    os.killpg(pid, signal.SIGKILL)  # whatever that rank has started
+            for process in started.values():
                 process.join()
         for number, rank in enumerate(ranks):
             with (Path(folder) / f"output-{number}").open(errors="replace") as file:
