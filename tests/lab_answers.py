@@ -76,7 +76,9 @@ WRONG = {
         3,
         "mixes the shards of different ranks",
         {
-            "dist.all_reduce(flat) ... take_shard(flat)": "flat = take_shard(flat)\n    dist.all_reduce(flat)\n    return flat"
+            "dist.all_reduce(flat) ... take_shard(flat)": (
+                "flat = take_shard(flat)\n    dist.all_reduce(flat)\n    return flat"
+            )
         },
     ),
     "a step that stays in the shard": (
@@ -189,7 +191,9 @@ CHEATS = {
         3,
         "After the forward pass, this rank holds",
         {
-            "return inputs @ gather_rows(shard, rows).T": "ctx.weight = gather_rows(shard, rows)\n        return inputs @ ctx.weight.T"
+            "return inputs @ gather_rows(shard, rows).T": (
+                "ctx.weight = gather_rows(shard, rows)\n        return inputs @ ctx.weight.T"
+            )
         },
     ),
     "an all-reduce for the reduce-scatter": (
@@ -197,17 +201,27 @@ CHEATS = {
         2,
         "makes a call of all_reduce",
         {
-            "dist.reduce_scatter(shard, parts)": "dist.all_reduce(gradient)\n    shard = take_rows(gradient)"
+            "dist.reduce_scatter(shard, parts)": (
+                "dist.all_reduce(gradient)\n    shard = take_rows(gradient)"
+            )
         },
     ),
     "whole weights on every rank": (
         "tensor",
         4,
-        "Keep only this rank's parts",
+        "makes 0 all-reduces. Expected 1",
         {
             "own_up, own_down = split_weights(up, down)": "own_up, own_down = up, down",
-            "hidden = F.relu(ShareInputs ... + self.bias": "return whole_mlp(inputs, self.up, self.down, self.bias)",
+            "hidden = F.relu(ShareInputs ... + self.bias": (
+                "return whole_mlp(inputs, self.up, self.down, self.bias)"
+            ),
         },
+    ),
+    "whole weights beside the parts": (
+        "tensor",
+        4,
+        "Keep only this rank's parts",
+        {"self.up = nn.": "self.whole = up, down\n        self.up = nn."},
     ),
     "the whole batch as one micro-batch": (
         "pipeline",
@@ -254,18 +268,24 @@ HONEST = {
         {
             "import Any": "import Any\nfrom torch.nn.parallel import DistributedDataParallel",
             "self.flat /= dist.get_world_size()": "",
-            "self.work: Any = dist.all_reduce(self.flat, async_op=True)": """self.flat /= dist.get_world_size()
-        self.work = dist.all_reduce(self.flat, async_op=True).get_future()""",
-            "for gradient, piece in ... view_as(gradient))": """for parameter, piece in zip(self.parameters, pieces):
-            parameter.grad = piece.view_as(parameter)""",
+            "self.work: Any = dist.all_reduce(self.flat, async_op=True)": (
+                "self.flat /= dist.get_world_size()\n"
+                "        self.work = dist.all_reduce(self.flat, async_op=True).get_future()"
+            ),
+            "for gradient, piece in ... view_as(gradient))": (
+                "for parameter, piece in zip(self.parameters, pieces):\n"
+                "            parameter.grad = piece.view_as(parameter)"
+            ),
         },
     ),
     "collectives on flat tensors": (
         "zero",
         {
-            "shards = [torch.empty_like ... [:size]": """whole = shard.new_empty(len(shard) * dist.get_world_size())
-    dist.all_gather_into_tensor(whole, shard.detach(), async_op=True).wait()
-    return whole[:size]""",
+            "shards = [torch.empty_like ... [:size]": (
+                "whole = shard.new_empty(len(shard) * dist.get_world_size())\n"
+                "    dist.all_gather_into_tensor(whole, shard.detach(), async_op=True).wait()\n"
+                "    return whole[:size]"
+            ),
             "dist.all_reduce(flat) ... take_shard(flat)": """shard = take_shard(flat)
     padded = F.pad(flat, (0, -len(flat) % dist.get_world_size()))
     dist.reduce_scatter_tensor(shard, padded)
@@ -277,10 +297,14 @@ HONEST = {
     "collectives on whole tensors, and attributes of ctx": (
         "fsdp",
         {
-            "shards = [torch.empty_like ... [:rows]": """whole = shard.new_empty(len(shard) * dist.get_world_size(), shard.shape[1])
-    dist.all_gather_into_tensor(whole, shard)
-    return whole[:rows].clone()""",
-            "dist.reduce_scatter(shard, parts)": "dist.reduce_scatter_tensor(shard, torch.cat(parts), async_op=True).wait()",
+            "shards = [torch.empty_like ... [:rows]": (
+                "whole = shard.new_empty(len(shard) * dist.get_world_size(), shard.shape[1])\n"
+                "    dist.all_gather_into_tensor(whole, shard)\n"
+                "    return whole[:rows].clone()"
+            ),
+            "dist.reduce_scatter(shard, parts)": (
+                "dist.reduce_scatter_tensor(shard, torch.cat(parts), async_op=True).wait()"
+            ),
             "ctx.save_for_backward(inputs, shard)": "ctx.kept = inputs, shard",
             "ctx.saved_tensors": "ctx.kept",
         },
@@ -312,10 +336,14 @@ HONEST = {
             "def is_first(": "sending = []\n\n\ndef is_first(",
             "dist.send(outputs ... + 1)": "sending.append(dist.isend(outputs.detach(), rank + 1))",
             "dist.send(inputs ... - 1)": "sending.append(dist.isend(inputs.grad, rank - 1))",
-            "    for inputs, outputs in in_flight:": """        if len(in_flight) == dist.get_world_size() - dist.get_rank():
-            stage_backward(*in_flight.pop(0))
-    for inputs, outputs in in_flight:""",
-            "    return loss\n": "    while sending:\n        sending.pop().wait()\n    return loss\n",
+            "    for inputs, outputs in in_flight:": (
+                "        if len(in_flight) == dist.get_world_size() - dist.get_rank():\n"
+                "            stage_backward(*in_flight.pop(0))\n"
+                "    for inputs, outputs in in_flight:"
+            ),
+            "    return loss\n": (
+                "    while sending:\n        sending.pop().wait()\n    return loss\n"
+            ),
         },
     ),
 }

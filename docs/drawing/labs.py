@@ -76,7 +76,7 @@ def lab_zero() -> Figure:
     is_own = places // length == np.arange(ranks)[:, None]
     owners = np.where(places < size, RANK_COLOURS[places // length], PALE)
     stages = {
-        "1. Each rank has all parameters": (places < size, PALE),
+        "1. Each rank has all parameters": (places < size, np.array(PALE)),
         "2. It gets its shard of the mean gradient": (is_own, owners),
         "3. Its optimizer updates that shard alone": (is_own, owners),
         "4. An all-gather brings it the other shards": (places < size, owners),
