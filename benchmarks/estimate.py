@@ -1,4 +1,4 @@
-"""`ladder estimate` against real runs on two practice nodes, at three link speeds."""
+"""`ladder estimate` against real runs on two practice nodes, at four link speeds."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from ladder import book
 from ladder.estimate import estimate
 from ladder.runs import read_run
 
-LINKS = ("200mbit", "1gbit", "5gbit")
+LINKS = ("200mbit", "500mbit", "1gbit", "5gbit")
 CHAPTERS = {"ddp": "04_ddp", "fsdp": "05_fsdp"}
 JOB = ["--workload", "images", "--model", "resnet18", "--steps", "100", "--stop-after", "9"]
 BATCH = 128  # for each rank, which has one thread
@@ -46,7 +46,7 @@ def one_round(link: str, folder: Path) -> dict[str, float]:
 def main(folder: Path) -> dict[str, Any]:
     """Returns the medians for each link, from which chapter 04's figure is drawn."""
     os.environ["LADDER_CLUSTER_DIR"] = str(folder / "cluster")
-    print(f"\nSeconds a step, ResNet-18 on CPUs; median (range) of {ROUNDS}; target within 25%")
+    print(f"\nSeconds a step, ResNet-18 on CPUs; median (range) of {ROUNDS}")
     medians = {}
     for link in LINKS:
         rounds = [one_round(link, folder / f"{link}-{number}") for number in range(ROUNDS)]

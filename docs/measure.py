@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from benchmarks import estimate as estimate_benchmark
 from ladder.runs import read_run
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -80,8 +81,16 @@ def container() -> dict[str, list[float]]:
     return found
 
 
+def estimate() -> dict[str, Any]:
+    """`make bench ONLY=estimate`, whose medians this keeps."""
+    os.environ["LADDER_DEVICE"] = "cpu"
+    with tempfile.TemporaryDirectory() as folder:
+        return estimate_benchmark.main(Path(folder))
+
+
 if __name__ == "__main__":
-    known = {f.__name__: f for f in (learning_rates, tour, plan, imported_files, container)}
+    entries = learning_rates, tour, plan, imported_files, container, estimate
+    known = {entry.__name__: entry for entry in entries}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=known)
     name = parser.parse_args().name

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 
 BUCKET_MB = 25 * 2**20 / 1e6  # DDP's default
 BACKWARD_SHARE = 2 / 3  # a backward pass has twice the arithmetic of a forward pass
+# Timed alone on a slow link, gloo's all-gather between two ranks takes this many times as long as
+# its bytes need. With three or four ranks it takes just what they need.
+GLOO_PAIR_GATHER = 1.5
 
 
 @dataclass(frozen=True)
@@ -65,4 +68,6 @@ def fsdp(job: Job, ranks: int, bandwidth: float) -> Traffic:
         forward = (1 - BACKWARD_SHARE) * job.seconds / (1 if job.reshard else job.passes)
         waiting -= hidden(in_forward / bandwidth, forward, job.blocks)
         waiting -= hidden(in_backward / bandwidth, BACKWARD_SHARE * job.seconds, job.blocks)
+    elif ranks == 2:
+        waiting += (GLOO_PAIR_GATHER - 1) * (sent - reduced) / bandwidth
     return Traffic(sent, waiting)

@@ -110,8 +110,10 @@ def test_weak_scaling_by_hand(planted):
     assert rows["ddp", 2]["efficiency"] == pytest.approx(0.8)
     assert rows["ddp", 2]["speed_up"] == pytest.approx(1.6)
     assert rows["fsdp", 2]["sent_mb"] == 2 + 8 + 8 + 20
+    assert rows["fsdp", 2]["waiting_seconds"] == pytest.approx((1.5 * 18 + 20) / 400)
+    assert rows["fsdp", 4]["waiting_seconds"] == pytest.approx((27 + 30) / 400)
     assert rows["fsdp", 8]["batch_size"] == 128
-    assert found["worth_asking_for"] == {"ddp": 4, "fsdp": 1}  # 73% at 4, 69.6% at 8; 68% at 2
+    assert found["worth_asking_for"] == {"ddp": 4, "fsdp": 1}  # 73% at 4, 69.6% at 8; 63% at 2
 
 
 def test_strong_scaling_by_hand(planted):
