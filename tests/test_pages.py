@@ -77,6 +77,7 @@ def shortened(commands, small_model):
         (r"--num-images \d+", "--num-images 200"),
         (r"(0[2-6]_\w+/train\.py)", r"\1 --steps 4"),
         (r"speedups\.py", "speedups.py --steps 1 --batch-size 8"),
+        (r"slow_link\.py", "slow_link.py --steps 1 --rows 8"),
         (r"smollm2-135m\.yaml", f"smollm2-135m.yaml --model {small_model}"),
     ]:
         commands = re.sub(long, short, commands)

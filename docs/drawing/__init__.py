@@ -21,6 +21,7 @@ FIGURES = [
     collectives.ring,
     timelines.ddp_overlap,
     curves.scaling,
+    curves.estimate,
     memory.zero_stages,
     timelines.fsdp_overlap,
     memory.techniques,

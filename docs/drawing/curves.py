@@ -102,6 +102,25 @@ def scaling() -> Figure:
     return figure
 
 
+def estimate() -> Figure:
+    links = measured("estimate")
+    places = np.arange(len(links))
+    alone = np.median([link["alone"] for link in links.values()])
+    figure, panels = canvas(3.2, columns=2, sharey=True)
+    for axes, name in zip(panels, ["ddp", "fsdp"]):
+        for kind, colour, shift in ("predicted", SKY, -0.2), ("measured", BLUE, 0.2):
+            seconds = [link[f"{name} {kind}"] for link in links.values()]
+            bars = axes.bar(places + shift, seconds, 0.4, color=colour, label=kind)
+            axes.bar_label(bars, fmt="{:.1f}")
+        axes.axhline(alone, color=RED, ls=":", label="one rank alone")
+        axes.set_xticks(places, links)
+        axes.set(title=f"{name.upper()} on two CPU ranks", xlabel="--link")
+        axes.margins(y=0.1)
+    panels[0].set_ylabel("seconds a step")
+    panels[0].legend()
+    return figure
+
+
 def imported_files() -> Figure:
     counts = measured("imported_files")
     first, *later = counts
