@@ -96,7 +96,7 @@ WRONG = {
     "a gradient that stays on its rank": (
         "fsdp",
         4,
-        "The gradient of layer 19's shard is wrong",
+        r"layer 19's shard is wrong.*\n.*this rank's samples alone",
         {"scatter_mean(grad_outputs.T @ inputs)": "take_rows(grad_outputs.T @ inputs)"},
     ),
     "an all-reduce in both directions": (
@@ -116,6 +116,18 @@ WRONG = {
         3,
         "the mean of the micro-batches' mean losses",
         {"/ len(batch)": "/ len(micro_batch) / micro_batches"},
+    ),
+    "a loss that is divided after its backward pass": (
+        "pipeline",
+        3,
+        "exactly 5 times too large",
+        {" / len(batch)": "", "    return loss\n": "    return loss / len(batch)\n"},
+    ),
+    "sending the inputs back, and not their gradient": (
+        "pipeline",
+        2,
+        "rank 1 sends `inputs.grad`",
+        {"dist.send(inputs.grad,": "dist.send(inputs.detach(),"},
     ),
     "inputs that need no gradient": (
         "pipeline",

@@ -54,20 +54,20 @@ def weights() -> Any:
         yield numbers(rows, columns, seed=seed) / 10
 
 
-def one_process() -> tuple[Tensor, Tensor, list[Tensor]]:
+def one_process(samples: Tensor, ranks: int = 1) -> tuple[Tensor, Tensor, list[Tensor]]:
     """The outputs, the gradient of the inputs, and those of the weights."""
     matrices = [weight.requires_grad_() for weight in weights()]
-    outputs = inputs = toy.batch(WIDTHS[0]).requires_grad_()
+    outputs = inputs = samples.requires_grad_()
     for weight in matrices:
         outputs = torch.tanh(outputs @ weight.T)
-    of_inputs, *of_weights = torch.autograd.grad(toy.loss(outputs), [inputs, *matrices])
+    of_inputs, *of_weights = torch.autograd.grad(toy.loss(outputs, ranks), [inputs, *matrices])
     return outputs.detach(), of_inputs, of_weights
 
 
 def passes(lab: Any, backward: bool) -> str:
     ranks, whole = dist.get_world_size(), LAYER * (len(WIDTHS) - 1)
     shards = whole / ranks
-    due_outputs, of_inputs, of_weights = one_process()
+    due_outputs, of_inputs, of_weights = one_process(toy.batch(WIDTHS[0]))
     due_outputs, of_inputs = toy.own_samples(due_outputs), toy.own_samples(of_inputs) * ranks
     of_shards = [lab.take_rows(gradient) for gradient in of_weights]
     inputs = toy.own_samples(toy.batch(WIDTHS[0])).requires_grad_()
@@ -100,9 +100,13 @@ def passes(lab: Any, backward: bool) -> str:
     if not backward:
         return f"Rank 0 holds {size(between)} after the pass. The whole model is {size(whole)}."
 
+    *_, from_own_samples = one_process(inputs.detach(), ranks)
+    local = "It comes from this rank's samples alone. It should be the mean over all ranks."
     for number in reversed(range(len(layers))):  # in the order of the pass
         parameters: list[nn.Parameter] = list(layers[number].parameters())
-        compare(f"The gradient of layer {number}'s shard", parameters[0].grad, of_shards[number])
+        mistakes = {local: lab.take_rows(from_own_samples[number])}
+        what = f"The gradient of layer {number}'s shard"
+        compare(what, parameters[0].grad, of_shards[number], mistakes)
     compare("The gradient of the inputs", inputs.grad, of_inputs)
     return (
         f"Rank 0 holds {size(memory.peak)} at its peak. "

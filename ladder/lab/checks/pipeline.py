@@ -48,7 +48,8 @@ def one_forward(lab: Any, samples: int) -> tuple[nn.Module, Tensor, Tensor]:
     rank, own = dist.get_rank(), stage(dist.get_rank())
     due = nn.Sequential(*map(stage, range(rank)))(numbers(samples, WIDTH))
     with watch.recorded() as events:
-        inputs, outputs = tensors("The result", lab.stage_forward(own, numbers(samples, WIDTH)), 2)
+        result = lab.stage_forward(own, numbers(samples, WIDTH))
+    inputs, outputs = tensors("The result of stage_forward", result, 2)
     between_neighbours(events)
     cause = "It is the micro-batch itself. Only the first stage reads that: the others receive."
     compare("`inputs`", inputs, due, {cause: numbers(samples, WIDTH)})
@@ -72,7 +73,12 @@ def backward(lab: Any, samples: int) -> None:
     with watch.recorded() as events:
         lab.stage_backward(inputs, loss_of(outputs, targets) if rank == ranks - 1 else outputs)
     between_neighbours(events)
-    compare_gradients(own, model[rank], {})
+    try:
+        compare_gradients(own, model[rank], {})
+    except Wrong as wrong:
+        if rank == ranks - 1:
+            raise
+        raise Wrong(f"{wrong}\nCheck also that rank {rank + 1} sends `inputs.grad`.") from None
 
 
 def note_passes(own: nn.Module) -> None:
@@ -108,7 +114,12 @@ def whole_batch(lab: Any, sizes: tuple[int, int]) -> list[Event]:
         model.zero_grad()
         loss = loss_of(model(batch), targets)
         loss.backward()
-        mistakes = {}
+        parameters: list[Any] = list(model[rank].parameters())
+        undivided = (
+            f"It is exactly {samples} times too large. Divide each summed loss by the samples of "
+            "the whole batch before its backward pass."
+        )
+        mistakes: dict[str, Any] = {undivided: [each.grad * samples for each in parameters]}
         for cut in Tensor.tensor_split, Tensor.chunk:
             pieces = zip(cut(batch, micro_batches), cut(targets, micro_batches))
             means = torch.stack([loss_of(model(x), y) for x, y in pieces])
@@ -118,7 +129,6 @@ def whole_batch(lab: Any, sizes: tuple[int, int]) -> list[Event]:
                     f"{[len(x) for x in cut(batch, micro_batches)]} samples. Divide each summed "
                     "loss by the samples of the whole batch."
                 )
-                parameters = list(model[rank].parameters())
                 mistakes[cause] = torch.autograd.grad(total, parameters, retain_graph=True)
         compare_gradients(own, model[rank], mistakes)
         if rank == ranks - 1:
