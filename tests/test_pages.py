@@ -16,6 +16,8 @@ from docs.refresh import pages, refreshed
 
 from helpers import CHAPTERS, ROOT, missing, shell, write_records
 
+WRITTEN_BY_THE_READER = {"slurm/sites/mine.sh", "slurm/sites/class.sh"}
+
 
 def every(paths):
     return pytest.mark.parametrize("page", paths, ids=lambda path: str(path.relative_to(ROOT)))
@@ -43,7 +45,7 @@ def test_quoted_code_is_fresh_and_links_lead_somewhere(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), (file, anchor)
     named = r"(?<![\w/.])(?:0\d_\w+|appendix|slurm|examples|labs)/[\w/.-]*\w"
     for name in re.findall(named, blocks(page, "(?:ba)?sh")):
-        assert (ROOT / name).exists() or name == "slurm/sites/mine.sh", name
+        assert (ROOT / name).exists() or name in WRITTEN_BY_THE_READER, name
 
 
 def test_each_chapter_shows_its_diff_and_a_stale_one_is_noticed():
