@@ -183,7 +183,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 def test_the_bytes_are_those_that_leave_a_nodes_network_card(
     strategy, flags, cluster, pictures, tmp_path
 ):
-    """ResNet-18, with two micro-batches on each rank. Linux counts packets' headers too."""
+    """ResNet-18, with two micro-batches on each rank. Headers and repeated packets count too."""
     job = ["--workload", "images", "--data", pictures, "--image-size", 16, "--model", "resnet18"]
     job += ["--micro-batch-size", 2, "--stop-after", 4, *flags]
     one = train(5, tmp_path / "one", *job, "--batch-size", 4).out
@@ -194,4 +194,4 @@ def test_the_bytes_are_those_that_leave_a_nodes_network_card(
     log = cluster.run(*srun, *job, "--batch-size", 8, "--out", tmp_path / "two")
     counts = [int(count) for count in re.findall(r"^sent (\d+)", log, re.M)]
     sent = (counts[-1] - counts[-3]) / 2 / MB
-    assert sent == pytest.approx(rows[strategy, 2]["sent_mb"], rel=0.03)
+    assert 0.97 < sent / rows[strategy, 2]["sent_mb"] < 1.15

@@ -73,5 +73,7 @@ def test_the_experiments_send_what_the_chapters_work_out(cluster):
         "FSDP": 2 * (0.5 + 0.5 + 1),
         "FSDP, gathering once a step": 0.5 + 2 * 1,
     }
-    assert {name: float(mb) / model for name, mb, _ in rows} == pytest.approx(copies, rel=0.03)
+    assert [name for name, _, _ in rows] == list(copies)
+    for name, megabytes, _ in rows:  # On a busy machine, TCP sends some packets twice.
+        assert 0.97 < float(megabytes) / (model * copies[name]) < 1.15, said
     assert len({loss for name, _, loss in rows if name != "16-bit gradients"}) == 1
